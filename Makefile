@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The servers' scripts use uv if they find it.
-PYTEST := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest
+WITH_UV := PATH="$(abspath $(BIN)):$$PATH"
+PYTEST := $(WITH_UV) $(BIN)/pytest
 # Most tests wait for servers, so even two cores keep three files going.
 TOGETHER := --numprocesses 3 --dist loadfile
 
-.PHONY: demo soak bench test quick lint compat compat-oldest compat-newest clean
+.PHONY: demo soak bench test quick lint compat compat-oldest compat-newest pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/resilient-infer demo
@@ -40,15 +41,19 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-# The quick suite, at both ends of the supported range of Python and tritonclient.
+# The quick suite, at both ends of the supported range of Python and of each dependency.
 compat:
 	$(MAKE) --jobs 2 --output-sync compat-oldest compat-newest
 
 compat-oldest:
-	bash tests/compat.sh 3.10 'tritonclient==2.51.0'
+	bash tests/compat.sh oldest
 
 compat-newest:
-	bash tests/compat.sh 3.13 tritonclient
+	bash tests/compat.sh newest
+
+# The versions in the environments that tests build. ARGS=--upgrade takes the latest.
+pins: $(VENV)/.dev
+	$(WITH_UV) bash tests/servers/pins/refresh.sh $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache dist

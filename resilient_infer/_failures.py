@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from tritonclient.utils import InferenceServerException
+
 from ._core.terms import Ending
 from ._records import Reason
 from .errors import InferenceError, SequenceLostError
@@ -38,6 +40,34 @@ def make_error(
     vars(error).update(vars(native))
     kind.__init__(error, message, status, debug, reason=reason, attempts=ending.attempts)
     return error
+
+
+def for_callback(error: Exception) -> Exception:
+    """The same error, of a type that equals stock's. Programs tell it from a result by comparing the two types."""
+    kind: Any = type(error)
+    if kind is InferenceError or kind is SequenceLostError:
+        error.__class__ = _like_stock(kind)
+    return error
+
+
+class _EqualsStock(type):
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__ or other is InferenceServerException
+
+    def __hash__(cls) -> int:
+        return hash(InferenceServerException)
+
+
+@functools.cache
+def _like_stock(kind: Any) -> Any:
+    def reduce(error: Any) -> tuple[Any, ...]:
+        return _blank_for_callback, (kind,), vars(error)
+
+    return _EqualsStock(kind.__name__, (kind,), {"__reduce__": reduce, "__module__": kind.__module__})
+
+
+def _blank_for_callback(kind: type[InferenceError]) -> Exception:
+    return for_callback(kind(None))
 
 
 def _blank(

@@ -9,6 +9,8 @@ import contextlib
 import ctypes
 import os
 import socket
+import stat
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +28,7 @@ unfinished: list[Callable[[], bool]] = []  # each tells of background work that 
 
 _forking: set[int] = set()  # threads
 _working: dict[object, int] = {}
+_numbers: dict[int, list[int]] = {}  # of every socket in the process, for each thread that is forking
 
 
 class _Socket(Protocol):
@@ -81,12 +84,29 @@ def _before() -> None:
     _forking.add(thread)
     while {*_working.copy().values()} - {thread} or any(each() for each in unfinished):
         if time.monotonic() >= deadline:
-            return
+            break
         time.sleep(_POLL)
+    if "grpc" in sys.modules:
+        with contextlib.suppress(OSError):
+            _numbers[thread] = [number for number in map(int, os.listdir("/dev/fd")) if _is_socket(number)]
+
+
+def _is_socket(number: int) -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISSOCK(os.fstat(number).st_mode)
+    return False
+
+
+def _is_free(number: int) -> bool:
+    with contextlib.suppress(OSError):
+        os.fstat(number)
+        return False
+    return True
 
 
 def _in_parent() -> None:
     _forking.discard(threading.get_ident())
+    _numbers.pop(threading.get_ident(), None)
 
 
 def _in_child() -> None:
@@ -96,11 +116,17 @@ def _in_child() -> None:
     _working.clear()
     # A copy keeps the connection open after the parent has closed it, and Triton does not exit while one is.
     # Each is pointed at a socket without a peer: that sends nothing, and the number stays its owner's.
-    if descriptors := [number for each in sockets if (number := each.fileno()) >= 0]:
+    descriptors = [number for each in sockets if (number := each.fileno()) >= 0]
+    # gRPC has closed its own, but 1.67 still writes pings to their numbers, whatever the child has opened there.
+    descriptors += filter(_is_free, _numbers.get(threading.get_ident(), ()))
+    if descriptors:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as nowhere:
-            for number in descriptors:
+            for number in set(descriptors) - {nowhere.fileno()}:
                 os.dup2(nowhere.fileno(), number, inheritable=False)
+            if nowhere.fileno() in descriptors:
+                nowhere.detach()
     sockets.clear()
+    _numbers.clear()
 
 
 if hasattr(os, "register_at_fork"):

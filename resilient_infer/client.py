@@ -12,6 +12,7 @@ from ._cancel import CancelToken
 from ._native.calls import Calls, Inference, Options, Prepared, checked_token
 from ._native.connections import Keys
 from ._native.headers import GivenHeaders
+from ._native.inputs import DataFrame
 from ._native.prediction import Prediction
 from ._native.sessions import ChannelOptions, Security, open_session
 from ._native.streams import AsyncStream, Stream
@@ -71,10 +72,11 @@ class Client(_Base):
     def infer(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, ArrayLike] | DataFrame,
         *,
         outputs: Sequence[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
         request_id: str = "",
         version: str | int | None = None,
         timeout: float | None = None,
@@ -87,9 +89,12 @@ class Client(_Base):
     ) -> Arrays:
         """Runs a model on named arrays, over "v2-grpc" or "v2-http". Returns new, writable arrays.
 
-        Without `outputs` it returns all that the model has.
+        Each column of a pandas DataFrame is an input. `input_parameters` has parameters for single inputs, by their
+        names. Without `outputs` it returns all that the model has.
         """
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, request_id)
+        inference = Inference(
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id
+        )
         prepared = self._calls.infer(model, inputs, Options(version, timeout, headers), inference)
         return self._run(prepared, cancel)
 
@@ -119,6 +124,7 @@ class Client(_Base):
         *,
         outputs: Sequence[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
         headers: GivenHeaders = None,
@@ -132,7 +138,9 @@ class Client(_Base):
 
         Over "v2-grpc" the payload and the items are arrays, as for `infer`. Otherwise they are as for `predict`.
         """
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters)
+        inference = Inference(
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters
+        )
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return Stream(self._session, prepared, checked_token(cancel))
 
@@ -180,10 +188,11 @@ class AsyncClient(_Base):
     async def infer(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, ArrayLike] | DataFrame,
         *,
         outputs: Sequence[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
         request_id: str = "",
         version: str | int | None = None,
         timeout: float | None = None,
@@ -194,7 +203,9 @@ class AsyncClient(_Base):
         sequence_end: bool = False,
     ) -> Arrays:
         """As `Client.infer`."""
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, request_id)
+        inference = Inference(
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id
+        )
         prepared = self._calls.infer(model, inputs, Options(version, timeout, headers), inference)
         return await self._run(prepared)
 
@@ -223,6 +234,7 @@ class AsyncClient(_Base):
         *,
         outputs: Sequence[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
         headers: GivenHeaders = None,
@@ -232,7 +244,9 @@ class AsyncClient(_Base):
         sequence_end: bool = False,
     ) -> AsyncStream:
         """As `Client.stream`, for `async for`. It is not awaited."""
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters)
+        inference = Inference(
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters
+        )
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return AsyncStream(self._session, prepared)
 

@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
-# Runs the quick suite on another Python and another tritonclient.
+# Runs the quick suite at one end of the supported range.
 #
-#   compat.sh PYTHON_VERSION REQUIREMENT
+#   compat.sh oldest   the lowest Python and dependencies that pyproject.toml declares
+#   compat.sh newest   Python 3.13, and the latest dependencies
 set -euo pipefail
 cd "$(dirname "$0")/.."
-version=$1 requirement=$2 venv=.venv-$1
+case ${1:-} in
+    oldest) version=$(sed -n 's/^requires-python = ">=\(.*\)"$/\1/p' pyproject.toml) ;;
+    newest) version=3.13 ;;
+    *) echo "usage: compat.sh oldest | newest" >&2 && exit 2 ;;
+esac
+venv=.venv-$version
 
 find_python() {
     local candidate
@@ -26,7 +32,15 @@ if [ ! -x "$venv/bin/python" ]; then
     python=$(find_python)
     "$python" -m venv "$venv"
 fi
-"$venv/bin/python" -m pip install --quiet --no-compile -e '.[test]' "$requirement"
+install=("$venv/bin/python" -m pip install --quiet --no-compile)
+if [ "$1" = oldest ]; then
+    "${install[@]}" packaging tomli
+    "$venv/bin/python" -m tests.floors constraints >"$venv/floors.txt"
+    "${install[@]}" --editable '.[test]' --constraint "$venv/floors.txt"
+    "$venv/bin/python" -m tests.floors check
+else
+    "${install[@]}" --editable '.[test]' --upgrade --upgrade-strategy eager
+fi
 "$venv/bin/python" -m pip list 2>/dev/null | grep -E '^(tritonclient|grpcio|protobuf|numpy) '
 # The core uses only the standard library, so its long simulations are left to the main suite.
 long=(tests/core/test_{simulation,one_address,overload,hedging,roster,scale}.py)

@@ -1,23 +1,20 @@
-import time
-
 import pytest
 
 from resilient_infer import events as event_stream
-from resilient_infer._runtime import registry
 from resilient_infer.testing import Fleet
 
 from .support.clients import KINDS, Clients
+from .support.http_callers import http_callers  # noqa: F401
 from .support.native_clients import native  # noqa: F401
+from .support.registries import own_registry
 from .support.telemetry import sdk  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def fresh_registry(monkeypatch):
+def fresh_registry(monkeypatch):  # which keeps a test's patches in force until its monitors have stopped
     """Ports are reused, and no test should start with what another has learnt."""
-    monkeypatch.setattr(registry, "current", fresh := registry.Registry())
-    yield
-    for hub in fresh.hubs():  # or its last probes would show up among the next test's events
-        hub.monitor.stop(time.monotonic() + 10)
+    with own_registry():
+        yield
 
 
 @pytest.fixture

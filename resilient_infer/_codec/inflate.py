@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Iterator
 
@@ -33,3 +34,18 @@ class Inflater:
     def end(self) -> None:
         if not self._stream.eof:
             raise ValueError(f"Incomplete {self._encoding} response")
+
+
+def inflate_start(body: bytes, encoding: str, most: int) -> bytes:
+    """Up to `most` bytes of whatever can be made out. A body that is not compressed so stays as it is."""
+    start = bytearray()
+    if encoding in ENCODINGS:
+        inflater = Inflater(encoding)
+        with contextlib.suppress(ValueError):
+            for piece in inflater.feed(body):
+                start += piece
+                if len(start) >= most:
+                    break
+            inflater.end()
+            return bytes(start[:most])
+    return bytes((start or body)[:most])

@@ -44,6 +44,7 @@ class Call(ABC):
             self.latency = model.latencies.get(size) or model.latencies.setdefault(size, Latency())
         self.runs_model = spec.kind in (Kind.INFER, Kind.STREAM)
         if self.runs_model:
+            fleet.roster.has_inferred = True
             idempotent = policy.idempotent if spec.idempotent is None else spec.idempotent
             self.resendable = idempotent and spec.sequence is None and not spec.at_home
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf
 from random import Random
 
@@ -195,6 +196,9 @@ class Judge:
         """Correct a verdict by what probes have found, and by what this process has done to the fleet."""
         standing = attempt.standing
         node, name, ledger = standing.node, standing.model.name, self._ledger
+        if verdict.may_have_run and not attempt.resendable:
+            # No correction may turn it into a refusal, and its record must not say that it was never sent.
+            return replace(verdict, outcome=Outcome.LOST) if verdict.outcome is Outcome.NOT_SENT else verdict
         if verdict.outcome is Outcome.NOT_READY:
             if now - max(each.missing_at for each in _alike(standing)) < MISSING_HOLDS or ledger.is_unloaded(name):
                 return Verdict(Outcome.UNKNOWN_MODEL, "the model is not loaded")

@@ -72,7 +72,7 @@ class Lanes:
         self.open.append(lane)
         return True
 
-    def tend(self, now: float) -> bool:
+    def tend(self, now: float, *, by_age: bool) -> bool:
         """Replace and close lanes. True if the open ones have changed."""
         before = list(self.open)
         for lane in before:
@@ -81,7 +81,7 @@ class Lanes:
                 self._follow_up(lane, now)
             elif now >= due and len(self.open) > self._least and now - self._all_needed_at > LIFETIME[0]:
                 self._close(lane)
-            elif now >= due and lane.health.state(now) != "out":
+            elif now >= due and by_age and lane.health.state(now) != "out":
                 self._replace(lane, now)
         if now - self._replaced_at >= REPLACE_EVERY:
             troubled = [lane for lane in self.open if lane not in self._successors and _is_troubled(lane, now)]

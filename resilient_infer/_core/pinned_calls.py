@@ -20,7 +20,7 @@ from .terms import REFUSALS, CallSpec, Verdict
 # none until the last. Only a start is given this long to be refused, after which it could not move.
 START_HOLDS = 0.25
 
-_JUDGED = (Outcome.CALLER_ERROR, Outcome.FAULT)
+_JUDGED = (Outcome.CALLER_ERROR, Outcome.FAULT, Outcome.BUSY)
 
 
 class PinnedCall(RoutedCall):
@@ -165,7 +165,7 @@ class SequenceCall(PinnedCall):
         is_followed = self._behind is not None and bool(self._behind.live or self._behind.history)
         missed = verdict.outcome in REFUSALS or verdict.sequence_unknown
         is_under_way = is_followed or (pin.confirmed and not self._step.start)
-        if verdict.outcome is Outcome.LOST or verdict.may_have_run or (missed and is_under_way):
+        if verdict.outcome is Outcome.LOST or (missed and (is_under_way or verdict.may_have_run)):
             # Even if the replica is still there, later steps would give totals that lack this one.
             pin.lost, setbacks.stop = True, Reason.SEQUENCE_LOST
         elif is_followed:

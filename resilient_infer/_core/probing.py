@@ -75,13 +75,14 @@ class Prober:
         has_others = len(roster.nodes) > 1
         # There is probably no other server behind a plain address, so a call must be overdue to cost a probe.
         share = 0.5 if roster.has_peers or not node.is_fronted else 3
-        if has_others and now - node.unanswered_since > min(QUIET_MOST, max(QUIET_LEAST, share * (node.latency or 0))):
+        quiet = QUIET_MOST if roster.is_only_managed else max(QUIET_LEAST, share * (node.latency or 0))
+        if has_others and now - node.unanswered_since > min(QUIET_MOST, quiet):
             return 60.0
         has_answered = node.answered_at > -inf
         if self._wire.hides_drain and rested >= DRAIN_CHECK_EVERY and has_answered:
             return 0.0
         wants_name = node.server is None and node.is_member and (has_answered or not node.is_fronted)
-        return 0.0 if has_others and wants_name else None
+        return 0.0 if has_others and wants_name and not roster.is_only_managed else None
 
     @staticmethod
     def _gap(node: Node, since: float) -> float:

@@ -7,6 +7,8 @@ lost                  once more, if idempotent, to a replica that has answered s
 fault                 once more, if idempotent, elsewhere; on the budget
 bad TLS               each other replica once; free
 anything else         the call fails
+
+A call that is not idempotent stops at any failure which does not prove that it did not run.
 """
 
 from __future__ import annotations
@@ -47,16 +49,17 @@ class Setbacks:
             self.lost_since, self._lost_by_proxy = attempt.started, verdict.by_proxy
         if outcome not in REFUSALS:  # whatever it waited for is over
             self.outage_began = self.began_waiting = inf
-        if verdict.is_bad_tls:
+        if outcome is Outcome.BUSY or verdict.retry_after:
+            self.busy_until[node.peer] = now + verdict.retry_after
+        if (outcome in (Outcome.LOST, Outcome.FAULT) or verdict.may_have_run) and not attempt.resendable:
+            self.halt(Reason.NOT_IDEMPOTENT)
+        elif verdict.is_bad_tls:
             self.met_bad_tls = True
             self.ruled_out[node] = inf
         elif outcome is Outcome.UNKNOWN_MODEL:
             self.met_unknown_model = True
             self.ruled_out[node] = now
-        elif (outcome in (Outcome.LOST, Outcome.FAULT) or verdict.may_have_run) and not attempt.resendable:
-            self.halt(Reason.NOT_IDEMPOTENT)
         elif outcome is Outcome.BUSY:
-            self.busy_until[node.peer] = now + verdict.retry_after
             self._add_error(forbidden=verdict.retry_after == inf)
         elif outcome is Outcome.LOST:
             if not attempt.stuck:
@@ -71,6 +74,9 @@ class Setbacks:
 
     def allows(self, standing: Standing) -> bool:
         return standing.node not in self.ruled_out or standing.found_at > self.ruled_out[standing.node]
+
+    def has_rested(self, standing: Standing, now: float) -> bool:
+        return self.busy_until.get(standing.node.peer, -inf) <= now
 
     def has_heard_from(self, node: Node) -> bool:
         """Since the loss. Behind a proxy an earlier call's answer will not do: a stopping server still gives those."""

@@ -40,6 +40,7 @@ class Roster:
         self.members: list[Node] = []
         self.changes = 0
         self.lanes: Lanes | None = None
+        self.has_inferred = False  # whether any call has been to run a model
         self.has_peers = False  # whether a second attempt can be expected to reach another server
         self.ever_answered = False
         self.setback_at = -inf
@@ -136,8 +137,16 @@ class Roster:
             return
         if self.lanes is not None:
             self._tend_home(self.lanes.home, now)
-        if self.lanes.tend(now) if self.lanes else self._subset.shrink(calls, now) or self._bench_one(now):
+            has_changed = self.lanes.tend(now, by_age=not self.is_only_managed)
+        else:
+            has_changed = self._subset.shrink(calls, now) or self._bench_one(now)
+        if has_changed:
             self._update_members()
+
+    @property
+    def is_only_managed(self) -> bool:
+        """Probably one server, asked for anything but inference. Triton has one thread for those calls and probes."""
+        return not (self.has_peers or self.has_inferred)
 
     def _is_needed(self, node: Node) -> bool:
         if node.is_member or node.attempts or node.probing or node.is_home:

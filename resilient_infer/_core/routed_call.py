@@ -114,7 +114,7 @@ class RoutedCall(Call):
     def _resend(self, setbacks: Setbacks, everyone: Sequence[Standing], now: float) -> LiveAttempt | None:
         stuck_on = [attempt.node for attempt in self.live]
         candidates = [each for each in everyone if setbacks.allows(each) and each.node not in stuck_on]
-        rested = [each for each in candidates if setbacks.busy_until.get(each.node.peer, -inf) <= now]
+        rested = [each for each in candidates if setbacks.has_rested(each, now)]
         free = admission.with_slot(self, rested, now)
         group = self._best_group(setbacks, free, candidates, now)
         # A connection that has said nothing since the loss may be dead too, and a second loss is final.
@@ -131,9 +131,7 @@ class RoutedCall(Call):
         if len(free) < len(rested):
             return self._queue(self._candidates(), now)
         if len(rested) < len(candidates):
-            self.fleet.waiters.leave(self)
-            self.wake_at = min(self.deadline, *(at for at in setbacks.busy_until.values() if at > now))
-            return None
+            return self._stay_away(setbacks, candidates, everyone, now)
         if setbacks.met_bad_tls and not any(each.trouble is None for each in candidates):
             self._fail(Reason.CALLER_ERROR, now)
         elif setbacks.fault is not None:
@@ -145,6 +143,19 @@ class RoutedCall(Call):
         else:
             return self._wait(setbacks, candidates, self._awaited(candidates, everyone), now)
         return None
+
+    def _stay_away(
+        self, setbacks: Setbacks, candidates: list[Standing], everyone: Sequence[Standing], now: float
+    ) -> LiveAttempt | None:
+        """Until a replica that has asked for a pause may be tried again."""
+        attempt = None
+        if setbacks.owes_token:  # a busy replica is no outage
+            self.fleet.waiters.leave(self)
+        else:
+            attempt = self._wait(setbacks, candidates, self._awaited(candidates, everyone), now)
+        if self.ending is None:
+            self.wake_at = min(self.wake_at, *(at for at in setbacks.busy_until.values() if at > now))
+        return attempt
 
     def _awaited(self, candidates: list[Standing], everyone: Sequence[Standing]) -> Hashable:
         """Members change with each tick of a large fleet's outage. A line named after them would wake in full."""
@@ -249,7 +260,8 @@ class RoutedCall(Call):
         chances = [
             each
             for each in admission.with_slot(self, candidates, now)
-            if not self.history or (each.trouble is None and each.node not in setbacks.tried)
+            if not self.history
+            or (each.trouble is None and each.node not in setbacks.tried and setbacks.has_rested(each, now))
         ]
         standing = picker.pick_last_resort(chances)
         if standing is not None and not setbacks.owes_token:

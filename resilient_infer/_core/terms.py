@@ -92,11 +92,12 @@ class Verdict:
     by_proxy: bool = False  # LOST in a proxy's words, which may cover a server that takes no new calls
     sequence_unknown: bool = False  # the server does not hold the sequence
     region_unknown: bool = False  # the server does not hold the shared memory
-    may_have_run: bool = False  # NOT_READY or BUSY from a model that another had called, or from a proxy
+    may_have_run: bool = False  # a refusal or BUSY that is no proof: a model or a proxy may say it after a run
+    needs_check: bool = False  # a refusal that is no proof until the server agrees that the model is not ready
     is_bad_tls: bool = False  # CALLER_ERROR from the handshake, so nothing ran and another replica may agree
     may_be_full: bool = False  # NOT_READY in words that also cover a full queue
     is_answer: bool = False  # NOT_READY as the plain "no" of a health method
-    retry_after: float = 0.0  # BUSY: how long to stay away; infinite forbids a retry
+    retry_after: float = 0.0  # how long to stay away; infinite forbids a retry
 
 
 @dataclass(slots=True)  # not frozen, which would cost every call a microsecond

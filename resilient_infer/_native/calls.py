@@ -32,6 +32,8 @@ T = TypeVar("T")
 _VERSION = re.compile(r"(\w[\w.+-]*)?")
 # A sequence that is named in any other way would not be kept to its replica.
 _OURS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "triton_enable_empty_final_response")
+# These say where an input's data is.
+_OURS_OF_AN_INPUT = ("binary_data_size", "shared_memory_region", "shared_memory_offset", "shared_memory_byte_size")
 _GRPC_STATUSES = {
     Reason.DEADLINE: "DEADLINE_EXCEEDED",
     Reason.CANCELLED: "CANCELLED",
@@ -57,6 +59,7 @@ class Inference(NamedTuple):
     sequence_end: bool
     outputs: Sequence[str] | None = None
     parameters: Mapping[str, Any] | None = None
+    input_parameters: Mapping[str, Mapping[str, Any]] | None = None
     request_id: str = ""
 
 
@@ -89,7 +92,8 @@ class Prepared(Generic[T]):
         if self.is_grpc:
             status = None if reply.status == ANY_STATUS else f"StatusCode.{reply.status}"
             return make_error(ending, reply.message, status, reply.debug)
-        return make_error(ending, error_text(reply), reply.status if reply.status.isdigit() else None)
+        status = "200" if reply.status == "OK" else reply.status
+        return make_error(ending, error_text(reply), status if status.isdigit() else None)
 
     def _malformed(self, problem: Malformed, ending: Ending) -> InferenceError:
         address = ending.address or (ending.attempts[-1].replica if ending.attempts else "")
@@ -145,8 +149,8 @@ class Calls:
         if not isinstance(inference.request_id, str):
             raise TypeError(f"request_id must be a string, not {inference.request_id!r}")
         spec.idempotent, spec.sequence = inference.idempotent, _step(inference, self._codec)
-        outputs, parameters = _outputs(inference.outputs), _parameters(inference.parameters)
-        encoded = encode(Ask(model, spec.version, payload, spec.sequence, outputs, parameters, inference.request_id))
+        named = _outputs(inference.outputs), _parameters(inference.parameters), _of_inputs(inference.input_parameters)
+        encoded = encode(Ask(model, spec.version, payload, spec.sequence, *named, inference.request_id))
         spec.size = len(encoded.message.body)
         return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
 
@@ -210,12 +214,20 @@ def _outputs(given: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def _parameters(given: object) -> dict[str, Any]:
+def _of_inputs(given: object) -> dict[str, dict[str, Any]]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"input_parameters must map inputs to their parameters, not be a {type(given).__name__}")
+    return {name: _parameters(each, f"input_parameters[{name!r}]", _OURS_OF_AN_INPUT) for name, each in given.items()}
+
+
+def _parameters(given: object, argument: str = "parameters", ours: Sequence[str] = _OURS) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise TypeError(f"parameters must map names to values, not be this {type(given).__name__}")
-    for name in _OURS:
+        raise TypeError(f"{argument} must map names to values, not be this {type(given).__name__}")
+    for name in ours:
         if name in given:
             advice = f"; pass {name}= to the method" if name.startswith("sequence") else ""
             raise ValueError(f"the client sets the parameter {name!r} itself{advice}")

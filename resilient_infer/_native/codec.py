@@ -13,8 +13,10 @@ from .._core.terms import SequenceStep
 from .._runtime.feeds import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
+from .content_types import CONTENT_TYPE, PANDAS
+from .inputs import is_frame
 from .prediction import Prediction
-from .tensors import Arrays, Malformed
+from .tensors import Arrays, Malformed, Tensor, from_arrays
 
 T = TypeVar("T")
 
@@ -31,12 +33,21 @@ class Ask:
     sequence: SequenceStep | None = None
     outputs: Sequence[str] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    input_parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     request_id: str = ""
+
+    def v2_inputs(self) -> list[Tensor]:
+        inputs = from_arrays(self.payload)
+        for name in self.input_parameters:
+            if name not in self.payload:
+                raise ValueError(f"input_parameters names {name!r}, which is not among the inputs")
+        return inputs
 
     def v2_parameters(self) -> dict[str, Any]:
         step = self.sequence
         flags = {"sequence_id": step.id, "sequence_start": step.start, "sequence_end": step.end} if step else {}
-        return {**self.parameters, **flags}
+        implied = {CONTENT_TYPE: PANDAS} if is_frame(self.payload) else {}
+        return {**implied, **self.parameters, **flags}
 
 
 @dataclass(slots=True)
@@ -76,8 +87,8 @@ class Codec:
         raise NotImplementedError(f"the protocol {self.name!r} has no {what}; {advice}")
 
     def refuse_tensor_options(self, ask: Ask) -> None:
-        if ask.outputs or ask.parameters:
-            self.lacks("outputs= or parameters= for a stream", "put them in the payload")
+        if ask.outputs or ask.parameters or ask.input_parameters:
+            self.lacks("outputs=, parameters= or input_parameters= for a stream", "put them in the payload")
 
 
 def to_bytes(payload: Any) -> bytes:
@@ -94,8 +105,11 @@ def to_json(document: Any) -> bytes:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(plain := value.tolist(), np.generic):
-        return plain
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "mM":  # `tolist` would make bare counts of nanoseconds
+            raise TypeError(f"a {value.dtype} cannot be sent as JSON")
+        if not isinstance(plain := value.tolist(), np.generic):
+            return plain
     raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
-from .._core.terms import Route, Wire
+from .._core.terms import CallSpec, Kind, Route, Wire
+from .._protocols.v2 import V2Grpc
+from .._records import Outcome
 from .._runtime.flight import deadline_after, time_until
 from .._transport import grpc_feed
 from .._transport.base import Cancel, Headers, Reply, Transport
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT
 from .._transport.streamed import Streamed
-from .dialects import Choice, Dialects
+from .dialects import Choice, Dialects, Step
 from .headers import checked, merge
 
 Keys: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
@@ -47,8 +50,8 @@ class _Wrapper:
     def __init__(self, transport: NativeTransport, address: str, inner: Any) -> None:
         self._transport, self._dialects, self._address, self._inner = transport, transport.dialects, address, inner
 
-    def _prepare(self, message: Any, headers: Headers, answer: Reply | None = None) -> _Step | Reply:
-        """What to send next, or how the attempt ends. `answer` is the reply to a question that this gave before."""
+    def _begin(self, message: Any, headers: Headers) -> Step | Reply:
+        """What to send first, or how the attempt ends."""
         if (keys := self._transport.keys) is not None:
             key = keys.get(self._address) if isinstance(keys, Mapping) else keys(self._address)
             if key is None:  # a new replica's key may be on its way, so the call goes elsewhere or waits
@@ -57,15 +60,13 @@ class _Wrapper:
                 )
             headers = merge(headers, checked({"authorization": f"Bearer {key}"}))
         if not isinstance(message, Choice):
-            return _Step(message, headers)
-        if answer is not None and answer.status in _UNANSWERED:
-            return replace(answer, is_unsent=True) if answer.status == BROKEN else answer
-        dialects, address = self._dialects, self._address
-        dialect = dialects.get(address) if answer is None else dialects.learn(address, message, answer)
-        if dialect is None:
-            return _Step(message.question, headers, is_question=True)
-        message, required = message.encoded_for(dialect)
-        return _Step(message, merge(headers, required))
+            return Step(message, headers)
+        if (dialect := self._dialects.get(self._address)) is not None:
+            return _with_headers(headers, message.encoded_for(dialect))
+        return _with_headers(headers, Step(message.question, then=partial(self._learn, message)))
+
+    def _learn(self, choice: Choice, answer: Reply) -> Step:
+        return choice.encoded_for(self._dialects.learn(self._address, choice, answer))
 
     def _noted(self, reply: Reply) -> Reply:
         if reply.status in _SIGNS_OF_CHANGE:
@@ -73,15 +74,29 @@ class _Wrapper:
         return reply
 
 
-class _Step:
-    __slots__ = ("headers", "is_question", "message")
+def _with_headers(headers: Headers, step: Step) -> Step:
+    """That step and those after it with the attempt's headers. A question that gets no answer ends the attempt."""
+    then = step.then and partial(_after_question, headers, step.then)
+    return Step(step.message, merge(headers, step.headers) if step.headers else headers, then)
 
-    def __init__(self, message: Any, headers: Headers, *, is_question: bool = False) -> None:
-        self.message, self.headers, self.is_question = message, headers, is_question
 
-    @property
-    def is_grpc_stream(self) -> bool:
-        return isinstance(self.message, Streamed) and isinstance(self.message.request, GrpcMessage)
+def _after_question(headers: Headers, then: Callable[[Reply], Step | Reply], answer: Reply) -> Step | Reply:
+    if answer.status in _UNANSWERED and not _refuses_only_the_question(answer):
+        return replace(answer, is_unsent=True) if answer.status == BROKEN else answer
+    step = then(answer)
+    return step if isinstance(step, Reply) else _with_headers(headers, step)
+
+
+def _refuses_only_the_question(answer: Reply) -> bool:
+    """Triton or a gateway may take inferences and withhold metadata, with the status of an outage."""
+    if answer.status != "UNAVAILABLE":
+        return False
+    verdict = V2Grpc().classify(CallSpec(Kind.QUERY), None, answer)
+    return verdict.outcome in (Outcome.FAULT, Outcome.CALLER_ERROR) and not verdict.is_bad_tls
+
+
+def _is_grpc_stream(message: Any) -> bool:
+    return isinstance(message, Streamed) and isinstance(message.request, GrpcMessage)
 
 
 class _Connection(_Wrapper):
@@ -92,18 +107,17 @@ class _Connection(_Wrapper):
     def call(
         self, message: Any, headers: Headers, timeout: float | None, offer: Callable[[Cancel], None] | None = None
     ) -> Reply:
-        deadline, reply = deadline_after(timeout), None
-        while isinstance(step := self._prepare(message, headers, reply), _Step):
-            if step.is_grpc_stream:
+        deadline, step = deadline_after(timeout), self._begin(message, headers)
+        while isinstance(step, Step):
+            if _is_grpc_stream(step.message):
                 return grpc_feed.read(self._inner, step.message, step.headers, offer)
             reply = self._inner.call(step.message, step.headers, time_until(deadline), offer)
-            if not step.is_question:
-                return self._noted(reply)
+            step = step.then(reply) if step.then else self._noted(reply)
         return step
 
     def start(self, message: Any, headers: Headers, timeout: float | None, done: Callable[[Reply], None]) -> Cancel:
-        started = _Started(self, message, headers, timeout, done)
-        started.send(None)
+        started = _Started(self, timeout, done)
+        started.send(self._begin(message, headers))
         return started.cancel
 
     def close(self) -> None:
@@ -111,22 +125,19 @@ class _Connection(_Wrapper):
 
 
 class _Started:
-    """A call that does not block, and may have to ask a question first."""
+    """A call that does not block, and may have to ask questions first."""
 
-    def __init__(
-        self, via: _Connection, message: Any, headers: Headers, timeout: float | None, done: Callable[[Reply], None]
-    ) -> None:
-        self._via, self._message, self._headers, self._done = via, message, headers, done
+    def __init__(self, via: _Connection, timeout: float | None, done: Callable[[Reply], None]) -> None:
+        self._via, self._done = via, done
         self._deadline = deadline_after(timeout)
         self._cancels: list[Cancel] = []
         self._is_cancelled = False
 
-    def send(self, answer: Reply | None) -> None:
-        step = self._via._prepare(self._message, self._headers, answer)
+    def send(self, step: Step | Reply) -> None:
         if isinstance(step, Reply) or self._is_cancelled:
             self._finish(step if isinstance(step, Reply) else Reply("CANCELLED"))
             return
-        done = self._answered if step.is_question else self._finish
+        done = partial(self._answered, step.then) if step.then else self._finish
         self._cancels.append(self._via._inner.start(step.message, step.headers, time_until(self._deadline), done))
         if self._is_cancelled:
             self.cancel()
@@ -136,9 +147,9 @@ class _Started:
         for cancel in self._cancels.copy():
             cancel()
 
-    def _answered(self, answer: Reply) -> None:
+    def _answered(self, then: Callable[[Reply], Step | Reply], answer: Reply) -> None:
         try:
-            self.send(answer)
+            self.send(then(answer))
         except Exception as error:
             self._finish(Reply("", raised=error))
 
@@ -149,13 +160,12 @@ class _Started:
 
 class _AsyncConnection(_Wrapper):
     async def call(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
-        deadline, reply = deadline_after(timeout), None
-        while isinstance(step := self._prepare(message, headers, reply), _Step):
-            if step.is_grpc_stream:
+        deadline, step = deadline_after(timeout), self._begin(message, headers)
+        while isinstance(step, Step):
+            if _is_grpc_stream(step.message):
                 return await grpc_feed.read_async(self._inner, step.message, step.headers)
             reply = await self._inner.call(step.message, step.headers, time_until(deadline))
-            if not step.is_question:
-                return self._noted(reply)
+            step = step.then(reply) if step.then else self._noted(reply)
         return step
 
     async def close(self) -> None:

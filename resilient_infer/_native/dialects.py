@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._transport.base import Headers, Reply
-from .tensors import Malformed
+from .tensors import Malformed, Tensor
 
 # Another kind of server may come to stand behind an address without a connection failing.
 ANSWER_HOLDS = 60.0
@@ -28,6 +29,25 @@ class Dialect:
     takes_binary: bool | None = None  # None if it has not said
     reads_null_as_nan: bool = False
     drops_float_parameters: bool = False
+    lacks_bfloat16: bool = False
+    # KServe fills the `data` of an input from a binary tensor, decoding its strings, but never from raw contents.
+    reads_inputs_as_lists: bool = False
+    has_content_types: bool = False  # for single inputs, and in a model's settings
+
+    def check_datatypes(self, inputs: Iterable[Tensor]) -> None:
+        if self.lacks_bfloat16 and (name := next((each.name for each in inputs if each.datatype == "BF16"), None)):
+            raise ValueError(f"input {name!r} is BF16, which this server does not have; send float32")
+
+
+UNKNOWN = Dialect()
+
+
+class Step(NamedTuple):
+    """What to send next. If it is a question, `then` takes the answer, and gives the next step or the attempt's end."""
+
+    message: Any
+    headers: Headers = ()
+    then: Callable[[Reply], Step | Reply] | None = None
 
 
 class Choice(ABC):
@@ -40,19 +60,20 @@ class Choice(ABC):
         """The metadata in the reply to `question`. Raises `Malformed`."""
 
     @abstractmethod
-    def encoded_for(self, dialect: Dialect) -> tuple[Any, Headers]:
+    def encoded_for(self, dialect: Dialect) -> Step:
         """Raises `ValueError` if the request would not arrive as it is."""
 
 
 def dialect_of(metadata: dict[str, Any]) -> Dialect:
     name, extensions = str(metadata.get("name")).lower(), metadata.get("extensions")
     is_listed = isinstance(extensions, list) and "binary_tensor_data" in extensions
+    in_python = Dialect(is_listed, drops_float_parameters=True, lacks_bfloat16=True)
     if name == "kserve":  # it has the extension, and does not list it
         release = re.match(r"(\d+)\.(\d+)", str(metadata.get("version")))
         is_recent = release is not None and (int(release[1]), int(release[2])) >= FIRST_KSERVE_WITH_BINARY
-        return Dialect(is_listed or is_recent, drops_float_parameters=True)
+        return replace(in_python, takes_binary=is_listed or is_recent, reads_inputs_as_lists=True)
     if name == "mlserver":
-        return Dialect(is_listed, reads_null_as_nan=True, drops_float_parameters=True)
+        return replace(in_python, reads_null_as_nan=True, has_content_types=True)
     if name == "torchserve":
         return Dialect(takes_binary=False)
     return Dialect(takes_binary=True if is_listed or name == "triton" else None)
@@ -66,14 +87,20 @@ class Dialects:
 
     def get(self, address: str) -> Dialect | None:
         dialect, until = self._known.get(address, (None, 0.0))
-        return dialect if monotonic() < until else None
+        if dialect is None or (now := monotonic()) < until:
+            return dialect
+        if now < until + ANSWER_HOLDS:  # one call asks again, and the others do not wait for that
+            self._known[address] = dialect, now + REFUSAL_HOLDS
+        return None
 
     def learn(self, address: str, choice: Choice, reply: Reply) -> Dialect:
-        dialect, now = Dialect(), monotonic()
+        dialect, now = UNKNOWN, monotonic()
         with contextlib.suppress(Malformed):
             dialect = dialect_of(choice.describe_server(reply))
-        holds = ANSWER_HOLDS if reply.status in ("OK", *_UNROUTED) else REFUSAL_HOLDS
-        fresh = {other: entry for other, entry in self._known.copy().items() if now < entry[1]}
+        holds = ANSWER_HOLDS
+        if reply.status not in ("OK", *_UNROUTED):  # a refusal is no sign that the server has changed
+            holds, dialect = REFUSAL_HOLDS, self._known.get(address, (dialect,))[0]
+        fresh = {other: entry for other, entry in self._known.copy().items() if now < entry[1] + ANSWER_HOLDS}
         self._known = fresh | {address: (dialect, now + holds)}
         return dialect
 

@@ -10,12 +10,13 @@ import httpx
 
 from .._protocols.messages import TORCHSERVE_SERVICE, PredictionResponse, PredictionsRequest
 from .._protocols.torchserve_api import prediction_path
+from .._runtime.feeds import Reader
 from .._transport.base import Headers, Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import HttpMessage
 from .codec import JSON, Ask, Codec, Encoded, json_prediction, to_bytes
 from .prediction import Prediction
-from .v2_grpc import parse
+from .v2_grpc_messages import parse
 
 # TorchServe's, and the argument that sets each.
 SEQUENCE_HEADERS = {f"ts_request_{name}": name for name in ("sequence_id", "sequence_start", "sequence_end")}
@@ -81,7 +82,7 @@ class TorchServeGrpcCodec(Codec):
         return GrpcMessage(TORCHSERVE_SERVICE + method, request.SerializeToString())
 
 
-class _AsTheyCome:
+class _AsTheyCome(Reader):
     def read(self, piece: bytes) -> Iterator[bytes]:
         yield piece
 

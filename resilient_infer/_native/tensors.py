@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from .._codec import strings
+from .inputs import Array, named, to_array
 
-Array = npt.NDArray[Any]
 Arrays = dict[str, Array]
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -21,8 +20,6 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 _DATATYPES = {(dtype.kind, dtype.itemsize): datatype for datatype, dtype in _DTYPES.items()}
-_TEXT_KINDS = "OSUT"
-_MAX_DIMENSIONS = 64  # NumPy's; a list may hold itself
 
 
 class Malformed(Exception):
@@ -36,24 +33,18 @@ class Tensor(NamedTuple):
     raw: bytes | memoryview  # may be a view of the caller's array, so it is copied before the call returns or waits
 
 
-def from_arrays(inputs: Mapping[str, Any]) -> list[Tensor]:
-    if not isinstance(inputs, Mapping):
-        raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
-    return [_from_array(name, value) for name, value in inputs.items()]
+class Text(Tensor):
+    """BYTES that the caller gave as `str`."""
 
 
-def _from_array(name: str, value: Any) -> Tensor:
-    if not isinstance(name, str):
-        raise TypeError(f"the name of an input must be a string, not {name!r}")
-    try:
-        # NumPy would pad every string to the longest, which can take gigabytes, and read bytes among them as ASCII.
-        array = np.asarray(value, object if _begins_with_text(value) else None)
-    except ValueError as error:
-        raise ValueError(f"input {name!r} is not an array: {error}") from None
+def from_arrays(inputs: Any) -> list[Tensor]:
+    return [_from_array(name, to_array(name, value)) for name, value in named(inputs)]
+
+
+def _from_array(name: str, array: Array) -> Tensor:
     dtype = array.dtype
-    if dtype.kind in _TEXT_KINDS:
-        # Not from `array`: NumPy's own strings drop trailing zeros, and turn numbers among them into text.
-        return Tensor(name, "BYTES", array.shape, _pack(name, np.asarray(value, object).ravel().tolist()))
+    if dtype.kind == "O":
+        return _from_objects(name, array)
     datatype = _DATATYPES.get((dtype.kind, dtype.itemsize))
     if datatype is None and dtype.name == "bfloat16":
         return Tensor(name, "BF16", array.shape, _flat(array.view(np.uint16), _DTYPES["UINT16"]))
@@ -62,23 +53,39 @@ def _from_array(name: str, value: Any) -> Tensor:
     return Tensor(name, datatype, array.shape, _flat(array, _DTYPES[datatype]))
 
 
-def _begins_with_text(value: object) -> bool:
-    for _ in range(_MAX_DIMENSIONS):
-        if not (isinstance(value, list | tuple) and value):
-            break
-        value = value[0]
-    return isinstance(value, str | bytes)
-
-
 def _flat(array: Array, dtype: np.dtype[Any]) -> memoryview:
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
-def _pack(name: str, items: list[Any]) -> bytes:
-    for kind in set(map(type, items)):
+def _from_objects(name: str, array: Array) -> Tensor:
+    items = array.ravel().tolist()
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        raise TypeError(f"input {name!r} has integers as objects; give it a dtype, of 64 bits at most")
+    for kind in kinds:
         if not issubclass(kind, str | bytes | bytearray):
             raise TypeError(f"input {name!r} must hold numbers, or strings and bytes, but has a {kind.__name__}")
-    return strings.pack([item.encode() if isinstance(item, str) else item for item in items])
+    try:
+        raw = strings.pack([item.encode() if isinstance(item, str) else item for item in items])
+    except UnicodeEncodeError:
+        raise ValueError(f"input {name!r} has a string with a surrogate, which UTF-8 cannot encode") from None
+    return (Text if all(issubclass(kind, str) for kind in kinds) else Tensor)(name, "BYTES", array.shape, raw)
+
+
+def viewed_in(body: bytes, inputs: Sequence[Tensor], ends: Iterable[int]) -> list[Tensor]:
+    """The inputs as views of a message that holds them, where the caller cannot change them."""
+    view = memoryview(body)
+    return [each._replace(raw=view[end - len(each.raw) : end]) for each, end in zip(inputs, ends, strict=True)]
+
+
+def is_utf8(tensor: Tensor) -> bool:
+    """Whether every string in it is, if it has any."""
+    if tensor.datatype == "BYTES" and not isinstance(tensor, Text):
+        try:
+            b"\n".join(strings.unpack(tensor.raw)).decode()
+        except UnicodeDecodeError:
+            return False
+    return True
 
 
 def from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes | memoryview) -> Array:
@@ -126,7 +133,7 @@ def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any
             raise _not_of_type(name, datatype) from None
     elif (dtype := _dtype(name, "FP32" if datatype == "BF16" else datatype)).kind == "f":
         if type(None) in types:
-            raise Malformed(f"output {name!r} has a null, which may stand for NaN or for infinity; use 'v2-grpc'")
+            raise Malformed(f"output {name!r} has a null, which may stand for NaN or for infinity; try 'v2-grpc'")
         _require(types <= {int, float}, name, datatype)
         try:
             with np.errstate(over="raise"):

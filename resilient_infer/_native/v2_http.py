@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from .._protocols.v2 import model_path
-from .._transport.base import Headers, Reply
-from .._transport.http_terms import BROKEN, JSON_LENGTH, MAX_BODY, HttpMessage
+from .._transport.base import Reply
+from .._transport.http_terms import JSON_LENGTH, HttpMessage
 from . import tensors
 from .codec import JSON, Ask, Codec, Encoded, json_object, json_prediction, to_bytes, to_json
-from .dialects import Choice, Dialect
+from .dialects import Choice, Dialect, Step
+from .events import Events
+from .inputs import Array
 from .prediction import Prediction
-from .tensors import Array, Arrays, Malformed, Tensor
-
-_LINE_END = re.compile(rb"\r\n|\n|\r")
-_ERROR_EVENT = re.compile(rb'\s*\{\s*"error"\s*:\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*\}\s*')
+from .tensors import Arrays, Malformed, Tensor
 
 
 class V2HttpCodec(Codec):
@@ -32,7 +30,7 @@ class V2HttpCodec(Codec):
 
     def stream(self, ask: Ask) -> Encoded[Prediction]:
         self.refuse_tensor_options(ask)
-        return Encoded(self._generate(ask, "generate_stream"), Prediction, JSON, _Events)
+        return Encoded(self._generate(ask, "generate_stream"), Prediction, JSON, Events)
 
     def _generate(self, ask: Ask, action: str) -> HttpMessage:
         if ask.sequence is not None:
@@ -50,17 +48,15 @@ class _Inference(HttpMessage, Choice):
     question = HttpMessage("GET", "v2")
 
     def __init__(self, ask: Ask) -> None:
-        inputs = tensors.from_arrays(ask.payload)
+        inputs = ask.v2_inputs()
         self._id, self._outputs, self._parameters = ask.request_id, ask.outputs, ask.v2_parameters()
-        described = [(each, {"parameters": {"binary_data_size": len(each.raw)}}) for each in inputs]
-        head = self._document(described, wants_binary=True)
+        self._input_parameters = ask.input_parameters
+        head = self._document([self._described(each, None) for each in inputs], wants_binary=True)
         body = b"".join([head, *(each.raw for each in inputs)])
         super().__init__("POST", model_path(ask.model, ask.version, "infer"), body)
         self._headers = (("content-type", "application/octet-stream"), (JSON_LENGTH, str(len(head))))
-        self._inputs, rest = [], memoryview(body)[len(head) :]
-        for each in inputs:
-            self._inputs.append(each._replace(raw=rest[: len(each.raw)]))
-            rest = rest[len(each.raw) :]
+        ends = accumulate((len(each.raw) for each in inputs), initial=len(head))
+        self._inputs = tensors.viewed_in(body, inputs, list(ends)[1:])
         self._as_json: dict[Dialect, HttpMessage] = {}
 
     def describe_server(self, reply: Reply) -> dict[str, Any]:
@@ -68,31 +64,40 @@ class _Inference(HttpMessage, Choice):
         # TorchServe has the route for inference even where it lacks this one.
         return {"name": "torchserve"} if document.get("type") == "ResourceNotFoundException" else document
 
-    def encoded_for(self, dialect: Dialect) -> tuple[HttpMessage, Headers]:
+    def encoded_for(self, dialect: Dialect) -> Step:
+        dialect.check_datatypes(self._inputs)
+        for each in self._inputs if dialect.reads_inputs_as_lists else ():
+            if not tensors.is_utf8(each):
+                raise ValueError(f"input {each.name!r} has bytes that are not UTF-8, which KServe takes only over gRPC")
         if dialect.takes_binary:
-            return self, self._headers
+            return Step(self, self._headers)
         if dialect not in self._as_json:
             try:
-                described = [(each, {"data": _json_values(each, dialect)}) for each in self._inputs]
+                described = [self._described(each, _json_values(each, dialect)) for each in self._inputs]
             except ValueError:
                 if dialect.takes_binary is None:
-                    return self, self._headers  # nothing else could work
+                    return Step(self, self._headers)  # nothing else could work
                 raise
             body = self._document(described, wants_binary=dialect.takes_binary is None)
             self._as_json[dialect] = HttpMessage("POST", self.path, body)
-        return self._as_json[dialect], JSON
+        return Step(self._as_json[dialect], JSON)
 
-    def _document(self, inputs: list[tuple[Tensor, dict[str, Any]]], *, wants_binary: bool) -> bytes:
+    def _described(self, tensor: Tensor, data: list[Any] | None) -> dict[str, Any]:
+        """Without `data`, the contents follow the JSON."""
+        described = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+        parameters = self._input_parameters.get(tensor.name, {})
+        if data is None:
+            return {**described, "parameters": {**parameters, "binary_data_size": len(tensor.raw)}}
+        return {**described, **({"parameters": parameters} if parameters else {}), "data": data}
+
+    def _document(self, inputs: list[dict[str, Any]], *, wants_binary: bool) -> bytes:
         wish = {"parameters": {"binary_data": True}} if wants_binary else {}
         optional = {
             "id": self._id,
             "parameters": self._parameters | ({"binary_data_output": True} if wants_binary else {}),
             "outputs": [{"name": name, **wish} for name in self._outputs],
         }
-        described = [
-            {"name": each.name, "datatype": each.datatype, "shape": each.shape, **rest} for each, rest in inputs
-        ]
-        return to_json({"inputs": described, **{key: value for key, value in optional.items() if value}})
+        return to_json({"inputs": inputs, **{key: value for key, value in optional.items() if value}})
 
 
 def _json_values(tensor: Tensor, dialect: Dialect) -> list[Any]:
@@ -145,41 +150,3 @@ def _outputs(outputs: list[Any], rest: memoryview) -> Iterator[tuple[str, Array]
                 raise Malformed("an output lacks its name, datatype, shape or data")
     if rest:
         raise Malformed(f"it has {len(rest)} bytes that belong to no output")
-
-
-class _Events:
-    """Reads server-sent events."""
-
-    def __init__(self, most: int = MAX_BODY) -> None:
-        self._most = most
-        self._line = bytearray()
-        self._data = bytearray()  # each line with its end
-        self._after_return = False
-
-    def read(self, piece: bytes) -> Iterator[bytes | Reply]:
-        if not piece:
-            return
-        *ends, rest = _LINE_END.split(piece.removeprefix(b"\n") if self._after_return else piece)
-        self._after_return = piece.endswith(b"\r")
-        for end in ends:
-            line = bytes(self._line + end)
-            self._line.clear()
-            field, _, value = line.partition(b":")
-            if field == b"data":
-                self._data += value.removeprefix(b" ") + b"\n"
-            elif field not in (b"", b"event", b"id", b"retry"):
-                yield Reply("", raised=Malformed("it is not a stream of events"))
-            elif not line and self._data:
-                data, self._data = bytes(self._data[:-1]), bytearray()
-                # The status that Triton gives to the same error before the first event.
-                yield Reply("400", data) if _ERROR_EVENT.fullmatch(data) else data
-        self._line += rest
-        if len(self._line) + len(self._data) > self._most:
-            yield Reply("", raised=Malformed(f"an event is larger than the limit of {self._most} bytes"))
-
-    def end(self, reply: Reply) -> Reply:
-        if reply.status != "OK":
-            return replace(reply, body=reply.body.removeprefix(b"data:"))
-        if self._line or self._data:
-            return Reply(BROKEN, message="the stream ended in the middle of an event")
-        return reply

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from .._core.plans import Question
@@ -19,9 +20,11 @@ TLS_REFUSED = Verdict(Outcome.CALLER_ERROR, "its TLS settings and ours do not ag
 LOST = Verdict(Outcome.LOST, "its connections keep breaking")
 
 SUCCESS = Verdict(Outcome.SUCCESS)
-NOT_READY = Verdict(Outcome.NOT_READY, "the model is loading, or the server is stopping")
-UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, "it does not have the model")
-BUSY = Verdict(Outcome.BUSY)
+# A model can raise the words of these three, or pass them on from a server that it calls. Whether a model is ready
+# can be checked. Whether a queue was full cannot.
+NOT_READY = Verdict(Outcome.NOT_READY, "the model is loading, or the server is stopping", needs_check=True)
+UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, "it does not have the model", needs_check=True)
+BUSY = Verdict(Outcome.BUSY, may_have_run=True)
 WORKER_DIED = Verdict(Outcome.LOST, "a worker of the model died", worker_died=True)
 FAULT = Verdict(Outcome.FAULT)
 REJECTED = Verdict(Outcome.CALLER_ERROR)
@@ -36,6 +39,9 @@ class ServerProtocol(Protocol):
 
     def probe(self, ask: Callable[[Any], Reply], model: tuple[str, str] | None, identify: bool) -> ProbeResult:
         """`ask` sends one message and blocks for its reply. `model` is a name and a version."""
+
+    def is_serving(self, spec: CallSpec, reply: Reply) -> bool | None:
+        """Whether the reply to `MODEL_READY` shows a server that takes calls to the model. None if it does not say."""
 
     def question(self, question: Question, model: str, version: str = "") -> Any:
         """The message that asks it."""
@@ -52,6 +58,11 @@ class Rule(NamedTuple):
     statuses: tuple[str, ...]
     pattern: str  # must match at the start of the message, since models quote the errors of others
     verdict: Verdict
+
+
+def proven(verdict: Verdict) -> Verdict:
+    """For words that are known to be the front end's."""
+    return replace(verdict, may_have_run=False, needs_check=False)
 
 
 def first_match(rules: Iterable[Rule], reply: Reply, model: str = "") -> Verdict | None:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from .._core.plans import Question
-from .._core.terms import CallSpec, Finding, Kind, ProbeResult, Server, Verdict
+from .._core.terms import REFUSALS, CallSpec, Finding, Kind, ProbeResult, Server, Verdict
 from .._records import Outcome
-from .._transport.base import Reply
+from .._transport.base import Reply, Source
 from . import grpc_status, http_status, kserve, mlserver, modelmesh, torchserve, triton
-from .base import ANY_STATUS, LOST, REJECTED, SUCCESS, header
+from .base import ANY_STATUS, FAULT, LOST, REJECTED, SUCCESS, header, proven
 
 Ask = Callable[[Any], Reply]
 
@@ -47,8 +47,8 @@ class Family(ABC):
         if reply.status == "OK":
             return SUCCESS if spec.kind is not Kind.CHECK or self._yes_or_no(reply) else _NO
         if reply.status == ANY_STATUS:  # on a stream, a model that raised cannot be told from a bad request
-            return triton.classify(spec, reply) or REJECTED
-        verdict = self._failure(spec, reply)
+            return _by_source(spec, triton.classify(spec, reply) or REJECTED, reply.source, raised=REJECTED)
+        verdict = _by_source(spec, self._failure(spec, reply), reply.source, raised=FAULT)
         if spec.kind is Kind.CHECK and self._means_no(reply, verdict):
             # A proxy's "no" must not pass for a sign that the server is back.
             return replace(verdict, is_answer=True) if verdict.outcome in _UNDELIVERED else _NO
@@ -70,6 +70,12 @@ class Family(ABC):
         server = self._identify(ask) if identify or model else None
         return ProbeResult(Finding.ANSWERED if model is None else self._find_model(ask, model, health, server), server)
 
+    def is_serving(self, spec: CallSpec, reply: Reply) -> bool | None:
+        verdict = SUCCESS if reply.status == "OK" else self._failure(CallSpec(Kind.QUERY, spec.model), reply)
+        if verdict.by_proxy or verdict.may_have_run:  # the question has not reached the server
+            return None
+        return False if verdict.outcome in (*REFUSALS, Outcome.LOST) else self._yes_or_no(reply)
+
     def _outcome(self, reply: Reply) -> Outcome:
         return self.classify(CallSpec(Kind.QUERY), None, reply).outcome
 
@@ -89,13 +95,19 @@ class OverGrpc(Family):
 
 class OverHttp(Family):
     def _failure(self, spec: CallSpec, reply: Reply) -> Verdict:
+        verdict = self._look_up(spec, reply)
+        is_for_now = verdict.outcome in (Outcome.BUSY, Outcome.NOT_READY, Outcome.NOT_SENT)
+        return replace(verdict, retry_after=http_status.retry_after(reply)) if is_for_now else verdict
+
+    def _look_up(self, spec: CallSpec, reply: Reply) -> Verdict:
         if (text := http_status.server_words(reply)) is not None:
             words = Reply(reply.status, message=text)
             # Triton's words from KServe or MLServer are a quote, by a model that has run.
             is_python = header(reply, "server") == "uvicorn"
             for table in _TABLES:
                 if not (is_python and table is triton.classify) and (verdict := table(spec, words)):
-                    return verdict
+                    is_own = table is torchserve.classify and not is_python and http_status.is_torchserves(reply)
+                    return proven(verdict) if is_own else verdict
         return http_status.classify(reply)
 
     def _means_no(self, reply: Reply, verdict: Verdict) -> bool:
@@ -108,6 +120,16 @@ class OverHttp(Family):
         if reply.status == "400":  # MLServer's no is empty, as is Triton's about the server
             return False if words in (None, triton.MODEL_NOT_READY) else None
         return False if reply.status == "503" and words is not None else None  # KServe's
+
+
+def _by_source(spec: CallSpec, verdict: Verdict, source: Source | None, *, raised: Verdict) -> Verdict:
+    """Weighs a table's verdict by what is known of whose words they are. `raised` is that of a model's own error."""
+    is_about_connection = verdict.outcome is Outcome.NOT_SENT or verdict.is_bad_tls
+    if source is Source.MODEL and (is_about_connection or verdict.needs_check or verdict.region_unknown):
+        return raised
+    if source is Source.FRONT_END or spec.kind not in (Kind.INFER, Kind.STREAM):  # no model had the request
+        return proven(verdict)
+    return replace(verdict, may_have_run=True) if source is Source.IN_DOUBT else verdict
 
 
 def finding(is_ready: bool | None) -> Finding:

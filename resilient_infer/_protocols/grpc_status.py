@@ -7,10 +7,10 @@ from math import inf
 from .._core.terms import Verdict
 from .._records import Outcome
 from .._transport.base import Reply
+from .._transport.grpc_connecting import CANNOT_CONNECT as _CONNECT, CANNOT_RESOLVE
 from . import proxies
 from .base import BUSY, FAULT, LOST, NOT_SENT, REJECTED, TLS_REFUSED, Rule, first_match
 
-_CONNECT = r"(failed to connect to all addresses|connections to all backends failing)"
 _BROKEN = (
     r"(Stream removed|Socket closed|Connection reset|Broken pipe|recvmsg|sendmsg|Too many pings|ping timeout"
     r"|keepalive watchdog|GOAWAY received|Received RST_STREAM|Cancelling all calls|End of TCP stream"
@@ -28,11 +28,7 @@ RULES = (
     Rule(("INTERNAL",), r".*status: 400\)? \(a proxy may not accept the client certificate\)\Z", REJECTED),
     Rule(("UNAVAILABLE",), r"Getting metadata from plugin failed", REJECTED),
     Rule(("UNAVAILABLE",), _CONNECT, NOT_SENT),
-    Rule(
-        ("UNAVAILABLE",),
-        r"(DNS resolution failed|errors resolving|empty address list)",
-        Verdict(Outcome.NOT_SENT, "its name does not resolve"),
-    ),
+    Rule(("UNAVAILABLE",), CANNOT_RESOLVE, Verdict(Outcome.NOT_SENT, "its name does not resolve")),
     Rule(("UNAVAILABLE", "INTERNAL", "UNKNOWN"), _BROKEN, LOST),
     # Our own cancels are never classified, so this one came from a server that is exiting.
     Rule(("CANCELLED",), "", LOST),

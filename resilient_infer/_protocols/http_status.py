@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from email.utils import mktime_tz, parsedate_tz
+from time import time
 from typing import Any
 
 from .._core.terms import Verdict
@@ -31,8 +32,8 @@ def classify(reply: Reply) -> Verdict:
     if status in _WITHOUT_A_REPLY:
         return _WITHOUT_A_REPLY[status]
     verdict = proxies.classify_http(reply, _page(reply)) if server_words(reply) is None else None
-    if verdict is BUSY or status == "429":
-        return replace(BUSY, retry_after=_retry_after(reply))
+    if status == "429":
+        return BUSY
     return verdict or (FAULT if status.startswith("5") and status != "501" else REJECTED)
 
 
@@ -63,6 +64,11 @@ def json_object(reply: Reply) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
+def is_torchserves(reply: Reply) -> bool:
+    """Whether an error has TorchServe's form, where other servers put the words of a model under "error"."""
+    return _is_torchserve_error(json_object(reply))
+
+
 def _is_torchserve_error(fields: dict[str, Any]) -> bool:
     return "message" in fields and str(fields.get("type")).endswith("Exception")
 
@@ -71,6 +77,20 @@ def _page(reply: Reply) -> str:
     return reply.body[:MAX_PAGE].decode(errors="replace") if isinstance(reply.body, bytes) else ""
 
 
-def _retry_after(reply: Reply) -> float:
+def retry_after(reply: Reply) -> float:
+    """How long the server asks us to stay away, in seconds. A date counts from the server's own, as clocks differ."""
     value = header(reply, "retry-after") or ""
-    return min(float(value), MAX_RETRY_AFTER) if value.isascii() and value.isdigit() else 0.0
+    if value.isascii() and value.isdigit():
+        return min(float(value), MAX_RETRY_AFTER)
+    until = _timestamp(value)
+    if until is None:
+        return 0.0
+    return min(max(0.0, until - (_timestamp(header(reply, "date") or "") or time())), MAX_RETRY_AFTER)
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        parts = parsedate_tz(date)
+        return None if parts is None else float(mktime_tz(parts))
+    except (ValueError, OverflowError):
+        return None

@@ -19,7 +19,10 @@ _pool = descriptor_pool.DescriptorPool()
 
 
 def _message(name: str, /, **fields: str) -> Any:
-    """Fields are numbered from 1. Each is a type, after "repeated", "oneof GROUP", or "map" if keyed by strings."""
+    """Fields are numbered from 1. Each is a type, after "repeated", "oneof GROUP", or "map" if keyed by strings.
+
+    One that ends in "= NUMBER" has that number.
+    """
     file = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto", package=_PACKAGE, syntax="proto3")
     message = file.message_type.add(name=name)
     groups: list[str] = []
@@ -35,6 +38,7 @@ def _message(name: str, /, **fields: str) -> Any:
         return field
 
     for field_name, declaration in fields.items():
+        declaration, _, number = declaration.partition(" = ")
         *modifiers, kind = declaration.split()
         if modifiers == ["map"]:
             entry = message.nested_type.add(name=f"{field_name.title()}Entry")
@@ -43,6 +47,7 @@ def _message(name: str, /, **fields: str) -> Any:
             add(entry, "value", kind)
             kind = f"{name}.{entry.name}"
         field = add(message, field_name, kind)
+        field.number = int(number or field.number)
         if modifiers[:1] == ["oneof"]:
             if modifiers[1] not in groups:
                 groups.append(message.oneof_decl.add(name=modifiers[1]).name)
@@ -66,15 +71,10 @@ ServerMetadataResponse = _message(
     "ServerMetadataResponse", name="string", version="string", extensions="repeated string"
 )
 ModelMetadataRequest = _message("ModelMetadataRequest", name="string", version="string")
-TensorMetadata = _message("TensorMetadata", name="string", datatype="string", shape="repeated int64")
-ModelMetadataResponse = _message(
-    "ModelMetadataResponse",
-    name="string",
-    versions="repeated string",
-    platform="string",
-    inputs="repeated TensorMetadata",
-    outputs="repeated TensorMetadata",
-)
+ModelConfigRequest = _message("ModelConfigRequest", name="string", version="string")
+TransactionPolicy = _message("TransactionPolicy", decoupled="bool")
+ConfigExcerpt = _message("ConfigExcerpt", name="string", model_transaction_policy="TransactionPolicy = 19")
+ConfigExcerptResponse = _message("ConfigExcerptResponse", config="ConfigExcerpt")
 ModelIndex = _message("ModelIndex", name="string", version="string", state="string", reason="string")
 RepositoryIndexResponse = _message("RepositoryIndexResponse", models="repeated ModelIndex")
 InferParameter = _message(
@@ -84,6 +84,19 @@ InferParameter = _message(
     string_param="oneof parameter_choice string",
     double_param="oneof parameter_choice double",  # KServe and MLServer have neither this nor the next
     uint64_param="oneof parameter_choice uint64",
+)
+# These two have one field more than Triton's, at the end.
+TensorDescription = _message(
+    "TensorDescription", name="string", datatype="string", shape="repeated int64", parameters="map InferParameter"
+)
+ModelDescription = _message(
+    "ModelDescription",
+    name="string",
+    versions="repeated string",
+    platform="string",
+    inputs="repeated TensorDescription",
+    outputs="repeated TensorDescription",
+    extras="map bytes",  # the protocol has strings here, as `properties`, and MLServer has its `parameters`
 )
 InferTensorContents = _message(
     "InferTensorContents",

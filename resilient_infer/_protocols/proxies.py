@@ -1,18 +1,21 @@
-"""What the replies of Envoy, Istio, Knative and nginx mean, whichever server is behind them."""
+"""What the replies of Envoy, Istio, Knative and nginx mean, whichever server is behind them.
+
+None of them proves that a request did not run. A proxy, or one before it, may retry by itself, and then it reports
+only its last try.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from .._core.terms import Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 from .base import BUSY, Rule, first_match, header
 
-_NOT_SENT = Verdict(Outcome.NOT_SENT, "a proxy cannot reach the server")
+_NOT_SENT = Verdict(Outcome.NOT_SENT, "a proxy cannot reach the server", by_proxy=True, may_have_run=True)
 _LOST = Verdict(Outcome.LOST, "a proxy gets no reply from the server", by_proxy=True)
-_NO_SERVER = Verdict(Outcome.NOT_READY, "a proxy finds no server")
+_NO_SERVER = Verdict(Outcome.NOT_READY, "a proxy finds no server", may_have_run=True)
 
 _RESET = r"upstream connect error or disconnect/reset before headers\. "
 _NEVER_CONNECTED = r"((local |remote )?connection failure|connection timeout|remote refused stream reset)"
@@ -20,7 +23,7 @@ _NEVER_CONNECTED = r"((local |remote )?connection failure|connection timeout|rem
 # Envoy turns each of these statuses into UNAVAILABLE, and the body into its message.
 _503, _502, _504 = ((status, "UNAVAILABLE") for status in ("503", "502", "504"))
 _BY_WORDS = (
-    # Envoy and Istio. After "retried and the latest reset reason", an earlier try may have reached the server.
+    # Envoy and Istio
     Rule(_503, r"no healthy upstream\Z", _NOT_SENT),
     Rule(_503, _RESET + "reset reason: " + _NEVER_CONNECTED, _NOT_SENT),
     Rule(_503, _RESET + "reset reason: overflow", BUSY),
@@ -34,20 +37,25 @@ _BY_WORDS = (
     Rule(_504, r"(activator )?request timeout\Z", _LOST),
 )
 # nginx, and any proxy whose words we do not know. Its 502 is the same whether or not the request was delivered.
-_BY_STATUS = {"429": BUSY, "502": _LOST, "503": replace(_NO_SERVER, may_have_run=True), "504": _LOST}
+_BY_STATUS = {"408": _LOST, "429": BUSY, "502": _LOST, "503": _NO_SERVER, "504": _LOST}
+# The usual nginx configuration turns a 502 into UNAVAILABLE, with a word or two of its author's choice, or none.
+_ERROR_PAGE = re.compile(r"((upstream|service|backend) )?(unavailable)?|bad gateway|gateway time-?out", re.IGNORECASE)
 
 # What gRPC makes of a reply that is plain HTTP. It drops the body.
 _PLAIN_HTTP = re.compile(r"(Stream removed \()?Received http2 header with status: (\d+)")
 
 
 def classify_http(reply: Reply, body: str) -> Verdict | None:
-    """For a body that is not a model server's. A model's own words come wrapped in JSON, so these are no quote."""
+    """For a body that is not a model server's."""
     return first_match(_BY_WORDS, Reply(reply.status, message=body.strip())) or _BY_STATUS.get(reply.status)
 
 
 def classify_grpc(reply: Reply) -> Verdict | None:
     if plain := _PLAIN_HTTP.match(reply.message):
         return _BY_STATUS.get(plain[2])
+    is_proxied = header(reply, "server") is not None  # gRPC's own servers do not name themselves
+    if is_proxied and reply.status == "UNAVAILABLE" and _ERROR_PAGE.fullmatch(reply.message):
+        return _LOST
     verdict = first_match(_BY_WORDS, Reply(reply.status, message=reply.message.strip()))
     # Envoy adds this to what it passes on, so the words may be a model's, about a call of its own.
     if verdict is not None and header(reply, "x-envoy-upstream-service-time") is not None:

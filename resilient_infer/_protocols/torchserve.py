@@ -1,7 +1,7 @@
 """What TorchServe's errors mean. Codes and texts are those of 0.12.
 
 Over gRPC an error is its message, a newline and the name of a Java exception. `http_status` spells those of REST
-in the same way.
+in the same way. Whatever a handler raises gets one name, so a refusal that comes from TorchServe itself is proof.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ TRAITS = Server(survives_cancel=False, answers_while_busy=True)
 
 # The queue is full, or there are no workers. As BUSY, a replica with none would use up the retry budget and would
 # not be waited for. As NOT_READY, calls go elsewhere or wait.
-_NO_WORKER = Verdict(Outcome.NOT_READY, "its queue is full, or the model has no workers", may_be_full=True)
+_NO_WORKER = Verdict(
+    Outcome.NOT_READY, "its queue is full, or the model has no workers", may_be_full=True, needs_check=True
+)
 
 _HAS_NO_WORKER = f'Model "{MODEL}" has no worker to serve inference request'
 _NOT_FOUND = rf"Model (not found|version: \S+ does not exist for model): {MODEL}"

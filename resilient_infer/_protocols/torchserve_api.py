@@ -11,8 +11,8 @@ from .._core.terms import CallSpec, Finding, Server, Verdict
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http import HttpMessage
-from . import http_status, messages, torchserve
-from .base import REJECTED
+from . import http_status, messages, modelmesh, torchserve
+from .base import REJECTED, proven
 from .family import Ask, Family, OverGrpc, OverHttp
 
 DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
@@ -43,7 +43,8 @@ class TorchServeGrpc(_TorchServe, OverGrpc):
         # A request that is too large gets no status: its stream is just reset.
         if reply.status == "CANCELLED" and "RST_STREAM" in reply.message and spec.size > DEFAULT_MAX_REQUEST_SIZE:
             return REJECTED
-        return super()._failure(spec, reply)
+        own = torchserve.classify(spec, modelmesh.unwrapped(spec.model, reply))
+        return super()._failure(spec, reply) if own is None else proven(own)
 
     def _yes_or_no(self, reply: Reply) -> bool | None:
         try:

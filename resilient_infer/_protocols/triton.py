@@ -8,7 +8,7 @@ from dataclasses import replace
 from .._core.terms import CallSpec, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
-from .base import ANY_STATUS, BUSY, MODEL, NOT_READY, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
+from .base import ANY_STATUS, BUSY, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
 
 # Before this release a cancellation can race the reply and crash the server.
 FIRST_TO_SURVIVE_CANCEL = (2, 59)
@@ -18,6 +18,7 @@ _ID = r"(\[request id: .*?\] )?"
 _UNKNOWN = f"Request for unknown model: '{MODEL}' "
 _STOPPING = _ID + r"(Server not ready|Server exiting|Server is stopping|GRPC server is shutting down)"
 _QUEUE_FULL = _ID + r"(Exceeds maximum queue size|Request timeout expired)"
+_NO_REGION = _ID + r"Unable to find (system |cuda )?shared memory region"
 _STUB_DEAD = r"(Stub process ('[^']*' )?is not healthy|Failed to obtain the health mutex)"
 # What comes before the error of another model of the same server: a step of an ensemble, or one called from Python.
 _ENSEMBLE = r"in ensemble '[^']*', "
@@ -25,8 +26,8 @@ _RAISED = r"Failed to process the request\(s\) for model (instance )?'[^']*', me
 _CALLED = r"Model \S+ - Error when running inference: "
 _INNER = rf"({_ENSEMBLE}|{_RAISED})*({_ENSEMBLE}|{_CALLED})"
 # The outer model had begun, and earlier steps may have run.
-_INNER_NOT_READY = replace(NOT_READY, may_have_run=True)
-_INNER_BUSY = replace(BUSY, may_have_run=True)
+_INNER_NOT_READY = replace(NOT_READY, may_have_run=True, needs_check=False)
+_REGION_UNKNOWN = Verdict(Outcome.CALLER_ERROR, region_unknown=True)
 # The table is written in gRPC's codes. A 400 is read by its words alone.
 _CODES = {"404": "NOT_FOUND", "500": "INTERNAL", "503": "UNAVAILABLE", "400": ANY_STATUS}
 
@@ -35,9 +36,10 @@ _RULES = (
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"version \d+ is not at ready state", NOT_READY),
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"(version \d+ )?is not found", UNKNOWN_MODEL),
     Rule(("UNAVAILABLE",), _STOPPING, NOT_READY),
+    Rule(("UNAVAILABLE",), "This protocol is restricted, expecting header", REJECTED),
     Rule(("UNAVAILABLE",), _QUEUE_FULL, BUSY),
     Rule(("UNAVAILABLE", "INTERNAL"), _INNER + _STOPPING, _INNER_NOT_READY),
-    Rule(("UNAVAILABLE", "INTERNAL"), _INNER + _QUEUE_FULL, _INNER_BUSY),
+    Rule(("UNAVAILABLE", "INTERNAL"), _INNER + _QUEUE_FULL, BUSY),
     # Triton unloads an ensemble with its steps. A name in Python code can be wrong for good, so that is a fault.
     Rule(
         ("NOT_FOUND", "UNAVAILABLE"),
@@ -50,17 +52,14 @@ _RULES = (
         _ID + r"inference request for sequence .* must specify the START flag",
         Verdict(Outcome.CALLER_ERROR, sequence_unknown=True),
     ),
-    Rule(
-        ("NOT_FOUND", "INVALID_ARGUMENT"),
-        _ID + r"Unable to find (system |cuda )?shared memory region",
-        Verdict(Outcome.CALLER_ERROR, region_unknown=True),
-    ),
+    Rule(("NOT_FOUND", "INVALID_ARGUMENT"), _NO_REGION, _REGION_UNKNOWN),
 )
 
 
 def classify(spec: CallSpec, reply: Reply) -> Verdict | None:
     """None if the words are not Triton's."""
-    return first_match(_RULES, Reply(_CODES.get(reply.status, reply.status), message=reply.message), spec.model)
+    verdict = first_match(_RULES, Reply(_CODES.get(reply.status, reply.status), message=reply.message), spec.model)
+    return REJECTED if verdict is _REGION_UNKNOWN and not spec.at_home else verdict  # the call named no region
 
 
 def traits(version: str) -> Server:

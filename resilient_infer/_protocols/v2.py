@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from typing import Any
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
@@ -24,6 +25,13 @@ _REQUESTS = {
 }
 
 
+def name_and_version(metadata: dict[str, Any]) -> tuple[str, str]:
+    """Of the server's program. Triton's `--id` changes the name that it gives, but only Triton has this extension."""
+    extensions = metadata.get("extensions")
+    is_triton = isinstance(extensions, list) and "schedule_policy" in extensions
+    return "triton" if is_triton else str(metadata.get("name") or ""), str(metadata.get("version") or "")
+
+
 def server_traits(name: str, version: str) -> Server:
     if name == "triton":
         return triton.traits(version)
@@ -36,14 +44,14 @@ def model_path(model: str, version: str, action: str) -> str:
 
 class _V2(Family):
     @abstractmethod
-    def _name_and_version(self, reply: Reply) -> tuple[str, str]:
-        """From the server's metadata. Empty if the reply is anything else."""
+    def _server_metadata(self, reply: Reply) -> dict[str, Any]:
+        """Empty if the reply is anything else."""
 
     def _identify(self, ask: Ask) -> Server | None:
         reply = ask(self.question(Question.SERVER, ""))
         if self._outcome(reply) in (Outcome.DEADLINE, Outcome.NOT_SENT, Outcome.LOST):
             return None
-        return server_traits(*self._name_and_version(reply))
+        return server_traits(*name_and_version(self._server_metadata(reply)))
 
     def _find_model(self, ask: Ask, model: tuple[str, str], health: Reply, server: Server | None) -> Finding:
         is_ready = self._yes_or_no(ask(self.question(Question.MODEL_READY, *model)) if model[0] else health)
@@ -66,18 +74,17 @@ class V2Grpc(_V2, OverGrpc):
         except DecodeError:
             return None
 
-    def _name_and_version(self, reply: Reply) -> tuple[str, str]:
+    def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         try:
             metadata = messages.ServerMetadataResponse.FromString(reply.body if reply.status == "OK" else b"")
         except DecodeError:
-            return "", ""
-        return metadata.name, metadata.version
+            return {}
+        return {"name": metadata.name, "version": metadata.version, "extensions": list(metadata.extensions)}
 
 
 class V2Http(_V2, OverHttp):
     def question(self, question: Question, model: str, version: str = "") -> HttpMessage:
         return _REQUESTS.get(question) or HttpMessage("GET", model_path(model, version, "ready"))
 
-    def _name_and_version(self, reply: Reply) -> tuple[str, str]:
-        metadata = http_status.json_object(reply)
-        return str(metadata.get("name", "")), str(metadata.get("version", ""))
+    def _server_metadata(self, reply: Reply) -> dict[str, Any]:
+        return http_status.json_object(reply)

@@ -42,6 +42,14 @@ class Reader(Protocol):
     def read(self, piece: bytes) -> Iterable[Any]:
         """A `Reply` among the items ends the attempt early."""
 
+    def question(self, reply: Reply) -> tuple[Any, float] | None:
+        """What the replica must be asked before `end` can tell, if anything, and the time that it is given."""
+        return None
+
+    def hear(self, answer: Reply) -> None:
+        """Takes the reply to `question`."""
+        return
+
     def end(self, reply: Reply) -> Reply:
         """How the attempt ended, given how the transport says it did."""
 
@@ -145,7 +153,10 @@ class ThreadFeed(Feed):
         try:
             slot, reader = self.hub.pool.acquire(attempt, attempt.route), self._new_reader()
             message = Streamed(self.request.message, partial(self._receive, attempt, reader))
-            reply = reader.end(slot.connection.call(message, headers, None, partial(keep_handle, attempt)))
+            reply = slot.connection.call(message, headers, None, partial(keep_handle, attempt))
+            if question := reader.question(reply):
+                reader.hear(slot.connection.call(question[0], headers, question[1]))
+            reply = reader.end(reply)
         except Exception as error:
             reply = Reply("", raised=error)
         self.report(attempt, reply, slot)
@@ -206,7 +217,10 @@ class TaskFeed(Feed):
         try:
             slot, reader = self._pool.acquire(attempt, attempt.route), self._new_reader()
             message = Streamed(self.request.message, partial(self._receive, attempt, reader))
-            reply = reader.end(await slot.connection.call(message, headers, None))
+            reply = await slot.connection.call(message, headers, None)
+            if question := reader.question(reply):
+                reader.hear(await slot.connection.call(question[0], headers, question[1]))
+            reply = reader.end(reply)
         except asyncio.CancelledError:
             self.report(attempt, None, slot)
             raise

@@ -17,10 +17,12 @@ from .. import _telemetry
 from .._cancel import CancelToken
 from .._core.call import Call
 from .._core.calls import new_call
+from .._core.plans import Question
 from .._core.state import LiveAttempt
 from .._core.terms import CallSpec, Verdict
-from .._protocols.base import NOT_SENT
+from .._protocols.base import FAULT, NOT_SENT
 from .._records import Outcome, Reason
+from .._threads import start_thread
 from .._transport.base import Headers, Reply
 from .pool import Slot
 from .session import Session
@@ -137,8 +139,28 @@ class Flight(ABC):
         if slot is not None:
             # A new connection is tried at once, where one that has failed would be backing off.
             slot.pool.release(attempt, slot, replace=verdict.outcome is Outcome.NOT_SENT)
+        if verdict.needs_check and not attempt.resendable:
+            if start_thread("probe", self._check_refusal, attempt, verdict, reply, slot):
+                return
+            verdict = replace(verdict, may_have_run=True)
+        self._settle(attempt, verdict, reply)
+
+    def _settle(self, attempt: LiveAttempt, verdict: Verdict, reply: Reply | None) -> None:
         self.hub.decide(self.hub.fleet.report, attempt, verdict, reply)
         self.wake()
+
+    def _check_refusal(self, attempt: LiveAttempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
+        """Asks the server whether the model is ready. If it is, the refusal was the model's own, so it has run."""
+        hub, spec, is_serving = self.hub, self.request.spec, None
+        try:
+            question = hub.protocol.question(Question.MODEL_READY, spec.model, spec.version)
+            answer = hub.monitor.ask(attempt.route, slot, self.request.headers(), question)
+            is_serving = hub.protocol.is_serving(spec, answer)
+        except Exception:
+            _log.debug("%s: could not check a refusal of %s", hub.target.label, attempt.node.address, exc_info=True)
+        if is_serving is not False:
+            verdict = FAULT if is_serving else replace(verdict, may_have_run=True)
+        self._settle(attempt, verdict, reply)
 
     def _classify(self, reply: Reply | None) -> Verdict:
         if reply is None:

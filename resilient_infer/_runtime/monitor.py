@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("resilient_infer")
 
+ASK_TIMEOUT = 5.0  # longer than a probe's, since a call fails for want of the answer
 LOOP_SLACK = 0.25  # a probe that ends later than this was held up by its event loop, and proves nothing
 
 
@@ -135,7 +136,14 @@ class Monitor:
             like = hub.slot_in_use(node.replaces)
         return hub.protocol.probe(partial(self._send, node.route, like, headers), model, probe.identify)
 
-    def _send(self, route: Route, like: Slot[Any] | None, headers: Headers, message: object) -> Reply:
+    def ask(self, route: Route, like: Slot[Any] | None, headers: Headers, message: object) -> Reply:
+        """Sends a probe that a call needs at once, and blocks for its reply."""
+        with _forks.held_off():
+            return self._send(route, like, headers, message, ASK_TIMEOUT)
+
+    def _send(
+        self, route: Route, like: Slot[Any] | None, headers: Headers, message: object, timeout: float = PROBE_TIMEOUT
+    ) -> Reply:
         """Over the route's connection in the same pool as `like`, and of the same kind."""
         user, pool = object(), self._hub.pool if like is None else like.pool
 
@@ -143,15 +151,15 @@ class Monitor:
             assert isinstance(pool, LoopPool)
             slot = pool.acquire(user, route)
             try:
-                return await slot.connection.call(message, headers, PROBE_TIMEOUT)
+                return await slot.connection.call(message, headers, timeout)
             finally:
                 pool.release(user, slot)
 
         if isinstance(pool, LoopPool):
-            return pool.run_from_thread(on_the_loop, PROBE_TIMEOUT + LOOP_SLACK)
+            return pool.run_from_thread(on_the_loop, timeout + LOOP_SLACK)
         slot = self._hub.pool.acquire(user, route, expendable=like is not None and like.key[1])
         try:
-            return slot.connection.call(message, headers, PROBE_TIMEOUT)
+            return slot.connection.call(message, headers, timeout)
         finally:
             self._hub.pool.release(user, slot)
 

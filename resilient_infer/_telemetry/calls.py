@@ -180,11 +180,10 @@ class AttemptWatch:
         call.attempt_ended(attempt, outcome, reply)
         if span is None:
             return
-        status = wire.status_of(reply, is_http=self._is_http)
-        facts = status | {names.OUTCOME: outcome.name.lower()}
+        facts = wire.status_of(reply, is_http=self._is_http) | {names.OUTCOME: outcome.name.lower()}
         is_error = not (outcome in (Outcome.SUCCESS, Outcome.CANCELLED) or verdict.is_answer or is_abandoned)
         if is_error:
-            facts[names.ERROR_TYPE] = str(next(iter(status.values()), facts[names.OUTCOME]))
+            facts[names.ERROR_TYPE] = wire.error_type(reply, is_http=self._is_http) or facts[names.OUTCOME]
         if is_abandoned:
             facts[names.ABANDONED] = True
         _close(span, facts, (verdict.why or outcome.value) if is_error else None)

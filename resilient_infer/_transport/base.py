@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from .._core.terms import Route, Wire
@@ -12,6 +13,14 @@ from .._core.terms import Route, Wire
 CONNECT_TIMEOUT = 5.0
 
 Headers = Sequence[tuple[str, Any]]
+
+
+class Source(Enum):
+    """Whose words a failure holds. A model can raise any, so the words themselves do not say."""
+
+    FRONT_END = auto()  # the server's, before any model had the request
+    MODEL = auto()
+    IN_DOUBT = auto()  # they read like our own end's, and a check did not bear that out
 
 
 @dataclass(slots=True)
@@ -27,6 +36,7 @@ class Reply:
     native: Exception | None = None  # what the library beneath raised, for callers that catch its types
     is_unsent: bool = False  # this answered a ping, so the request itself never left
     raised: Exception | None = None  # the caller's own code or arguments failed, and nothing was sent
+    source: Source | None = None  # where the wire tells
 
 
 Cancel = Callable[[], object]
@@ -58,6 +68,9 @@ class Duplex(Protocol):
     """An open stream. Its methods do not block, and may be called from any thread."""
 
     def send(self, body: bytes) -> None: ...
+
+    def has_room(self) -> bool:
+        """False while much of what was sent has yet to be written."""
 
     def finish(self) -> None:
         """Nothing more will be sent."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import traceback
 import urllib.request
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import grpc
@@ -18,7 +20,8 @@ import grpc.aio
 from .._core.terms import Route, Wire
 from .._threads import elastic_pool, start_thread
 from . import grpc_interrupts
-from .base import CONNECT_TIMEOUT, Cancel, Headers, Reply
+from .base import CONNECT_TIMEOUT, Cancel, Headers, Reply, Source
+from .grpc_connecting import NO_SUCH_METHOD, claims_unsent, source_of
 from .grpc_tls import ChannelTls, TlsFiles as TlsFiles, follow_files
 
 _DEFAULT_OPTIONS = {
@@ -30,8 +33,10 @@ _DEFAULT_OPTIONS = {
 _FIXED_OPTIONS = {
     # Otherwise a new channel inherits the connection, and the back-off, of an old one.
     "grpc.use_local_subchannel_pool": 1,
-    # Retries beneath ours would multiply them, and could repeat a call that is not idempotent.
-    "grpc.enable_retries": 0,
+    # With no retry policy, gRPC resends only what the server's HTTP/2 says it never took, as after a GOAWAY.
+    "grpc.enable_retries": 1,
+    # A policy would multiply our retries, and could repeat a call that is not idempotent. DNS could bring one.
+    "grpc.service_config_disable_resolution": 1,
 }
 _NAME_OPTIONS = ("grpc.ssl_target_name_override", "grpc.default_authority")
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
@@ -57,6 +62,8 @@ class GrpcTransport:
     ) -> None:
         """`authority` is the name to present when an address that was looked up is dialled."""
         self._options = {**_DEFAULT_OPTIONS, **options, **_FIXED_OPTIONS}
+        if "grpc.service_config" in options:
+            self._options["grpc.service_config"] = _without_retries(options["grpc.service_config"])
         if authority is not None:
             # Proxy rules match names. They did not apply to this one, so they must not to its addresses.
             self._options["grpc.enable_http_proxy"] = 0
@@ -74,10 +81,10 @@ class GrpcTransport:
         )
 
     def connect(self, route: Route) -> GrpcConnection:
-        return GrpcConnection(*self._open(grpc, route.address))
+        return GrpcConnection(*self._open(grpc, route.address), route.address)
 
     def connect_async(self, route: Route) -> AsyncGrpcConnection:
-        return AsyncGrpcConnection(*self._open(grpc.aio, route.address))
+        return AsyncGrpcConnection(*self._open(grpc.aio, route.address), route.address)
 
     def unreachable(self, message: str) -> Reply:
         return Reply("UNAVAILABLE", message=message)
@@ -93,6 +100,17 @@ class GrpcTransport:
         return api.secure_channel(address, tls.loaded.credentials, options=options), tls
 
 
+def _without_retries(service_config: Any) -> Any:
+    try:
+        config = json.loads(service_config)
+        for method in config.get("methodConfig", ()):
+            method.pop("retryPolicy", None)
+            method.pop("hedgingPolicy", None)
+    except (ValueError, TypeError, AttributeError):
+        return service_config  # gRPC refuses it, and says why
+    return json.dumps(config)
+
+
 def uses_proxy(host: str, options: Options) -> bool:
     """Whether gRPC would reach this name through an HTTP proxy, which then resolves it."""
     if not options.get("grpc.enable_http_proxy", 1):
@@ -104,9 +122,12 @@ def uses_proxy(host: str, options: Options) -> bool:
     return not bypass(host, {"no": exempt})
 
 
+_CHECK = GrpcMessage(NO_SUCH_METHOD, b"")
+
+
 class _Channel:
-    def __init__(self, channel: Any, tls: ChannelTls | None) -> None:
-        self.channel, self._tls = channel, tls
+    def __init__(self, channel: Any, tls: ChannelTls | None, address: str = "") -> None:
+        self.channel, self._tls, self._address = channel, tls, address
         self._methods: dict[str, Any] = {}
 
     def _method(self, name: str) -> Any:
@@ -115,12 +136,19 @@ class _Channel:
             method = self._methods[name] = self.channel.unary_unary(name)
         return method
 
+    def _may_be_tls(self, reply: Reply) -> bool:
+        return self._tls is not None and reply.source is None and self._tls.may_explain(reply)
+
 
 class GrpcConnection(_Channel):
     _closed = is_torn = False
 
     def explained(self, reply: Reply, timeout: float | None = None) -> Reply:
-        return self._tls.explain(reply, timeout) if self._tls and self._tls.may_explain(reply) else reply
+        """A failure, with what can be found out about its cause. May block."""
+        if claims_unsent(reply):
+            check = self.call(_CHECK, (), min(timeout or inf, CONNECT_TIMEOUT))
+            reply = replace(reply, source=source_of(reply, check, self._address))
+        return self._tls.explain(reply, timeout) if self._tls and self._may_be_tls(reply) else reply
 
     def call(self, message: GrpcMessage, headers: Headers, timeout: float | None, offer: object = None) -> Reply:
         arguments = message.body, timeout, headers, message.credentials, None, message.compression
@@ -129,8 +157,9 @@ class GrpcConnection(_Channel):
                 return Reply("OK", self._method(message.method)(*arguments))
             body, call = self._method(message.method).with_call(*arguments)
         except grpc.RpcError as error:
-            return self.explained(failure(error), timeout)
-        except ValueError:
+            return failure(error) if message is _CHECK else self.explained(failure(error), timeout)
+        except ValueError as error:
+            _hide_metadata(error)
             if not self._closed:
                 raise
             return Reply("CANCELLED", message="Channel closed!")
@@ -148,16 +177,18 @@ class GrpcConnection(_Channel):
             )
             future.add_done_callback(lambda ended: self._finish(_reply_of(ended), timeout, done))
         except BaseException as error:
+            _hide_metadata(error)
             self.is_torn |= grpc_interrupts.recover(error)
             raise
         cancel: Cancel = future.cancel
         return cancel
 
     def _finish(self, reply: Reply, timeout: float | None, done: Callable[[Reply], None]) -> None:
-        if self._tls and self._tls.may_explain(reply):
+        if reply.status != "OK" and (claims_unsent(reply) or self._may_be_tls(reply)):
             with contextlib.suppress(RuntimeError):  # no thread to be had
                 elastic_pool.run(lambda: done(self.explained(reply, timeout)))
                 return
+            reply = replace(reply, source=Source.IN_DOUBT)
         done(reply)
 
     def close(self) -> None:
@@ -170,7 +201,10 @@ class GrpcConnection(_Channel):
 
 class AsyncGrpcConnection(_Channel):
     async def explained(self, reply: Reply, timeout: float | None = None) -> Reply:
-        if self._tls and self._tls.may_explain(reply):
+        if claims_unsent(reply):
+            check = await self.call(_CHECK, (), min(timeout or inf, CONNECT_TIMEOUT))
+            reply = replace(reply, source=source_of(reply, check, self._address))
+        if self._tls and self._may_be_tls(reply):
             return await asyncio.to_thread(self._tls.explain, reply, timeout)
         return reply
 
@@ -193,7 +227,7 @@ class AsyncGrpcConnection(_Channel):
             if all(_is_legal(name, value) for name, value in headers):
                 raise
             return Reply("INTERNAL", message="Invalid metadata")  # as the sync API says; this one names no cause
-        return await self.explained(reply, timeout)
+        return reply if message is _CHECK else await self.explained(reply, timeout)
 
     async def close(self) -> None:
         await self.channel.close()
@@ -203,6 +237,12 @@ def free_call(cancel: asyncio.CancelledError) -> None:
     """On Python 3.10, a call that is cancelled as it begins is left in a cycle, which keeps its socket open."""
     if isinstance(within := cancel.__context__, asyncio.CancelledError):
         traceback.clear_frames(within.__traceback__)
+
+
+def _hide_metadata(error: BaseException) -> None:
+    """grpcio 1.67 quotes the value of a malformed header, which may be a secret."""
+    if isinstance(error, ValueError) and str(error).startswith(words := "metadata was invalid"):
+        error.args = (words,)
 
 
 def _is_legal(name: str | bytes, value: str | bytes | None) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import select
 import socket
 import ssl
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
@@ -15,8 +15,9 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from .._core.terms import Route, Wire
-from .base import CONNECT_TIMEOUT, AsyncConnection, Headers, Reply
+from .base import CONNECT_TIMEOUT, AsyncConnection, Headers, Reply, Source
 from .http_pool import AsyncPooledConnection, Hold, PooledConnection
+from .http_socket import HUNG_UP, Upload, is_readable
 from .http_terms import (
     BAD_TLS as BAD_TLS,
     BROKEN as BROKEN,
@@ -26,13 +27,15 @@ from .http_terms import (
     HttpMessage as HttpMessage,
     HttpSettings as HttpSettings,
     TooLarge,
+    default_headers,
     failure,
     host_of,
     is_bad_tls,
+    request_headers,
     socket_path,
     split_address,
 )
-from .http_wire import PIECE, BadReply, ReplyReader, encode_request
+from .http_wire import PIECE, BadReply, ReplyReader, asks_to_close, encode_request
 from .tls import name_of
 from .tls_refusal import find_refusal
 
@@ -45,6 +48,7 @@ SLOWEST_RATE = 1000
 class HttpTransport:
     wire = Wire(cancel_stops_work=False, hides_drain=True, pools_sockets=True)
     closes_to_cancel = False
+    is_proxied = False
 
     def __init__(self, settings: HttpSettings, tls: Callable[[], ssl.SSLContext] | None) -> None:
         """`tls` is called for each new socket, so that certificates can rotate."""
@@ -65,13 +69,16 @@ class HttpTransport:
     def failure(self, error: Exception, is_connected: bool, timeout: float | None) -> Reply:
         if isinstance(error, TooLarge):
             return failure(TOO_LARGE, error)
-        if is_bad_tls(error):
+        if is_bad_tls(error, is_connected=is_connected):
             return failure(BAD_TLS, error)
         # Running into the caller's own limit while connecting is silence, not a refusal.
         is_limited = is_connected or (timeout is not None and timeout < self.connect_timeout)
         if is_limited and isinstance(error, TimeoutError):
             return failure(TIMED_OUT, error)
         return failure(BROKEN if is_connected else NOT_CONNECTED, error)
+
+    def default_headers(self, address: str) -> dict[str, tuple[str, bytes]]:
+        return default_headers(address, self.settings, has_tls=self.tls is not None)
 
     def server_name(self, address: str) -> str:
         return self.settings.server_name or name_of(host_of(address, self.settings))
@@ -85,11 +92,15 @@ class HttpTransport:
         is_silent_break = reply.status in (BROKEN, NOT_CONNECTED) and not isinstance(error, BadReply)
         return is_silent_break and error is not None and self.may_explain(address, error)
 
-    def explain(self, address: str, reply: Reply, timeout: float | None) -> Reply:
+    def explain(self, address: str, message: HttpMessage, reply: Reply, timeout: float | None) -> Reply:
         """For a new socket that broke: says so if the server refuses our certificate. Blocks, for a second at most."""
         assert self.tls is not None
         refusal = find_refusal(split_address(address), self.server_name(address), self.tls(), timeout)
-        return reply if refusal is None else failure(BAD_TLS, ssl.SSLError(ssl.SSL_ERROR_SSL, refusal))
+        if refusal is None:
+            return reply
+        # That was said on another connection, so it does not prove what became of a request on this one.
+        source = Source.IN_DOUBT if reply.status == BROKEN and message.method != "GET" else None
+        return replace(failure(BAD_TLS, ssl.SSLError(ssl.SSL_ERROR_SSL, refusal)), source=source)
 
     def connect(self, route: Route) -> PooledConnection:
         return PooledConnection(route, self.settings, partial(_SocketLink, self, route.address))
@@ -109,7 +120,7 @@ class HttpTransport:
 class _SocketLink:
     def __init__(self, transport: HttpTransport, address: str) -> None:
         self._transport, self._settings, self._address = transport, transport.settings, address
-        self._host = host_of(address, transport.settings)
+        self._defaults = transport.default_headers(address)
         self._socket: socket.socket | None = None
         self._scratch = memoryview(bytearray(PIECE))
 
@@ -126,7 +137,7 @@ class _SocketLink:
 
     def exchange(self, message: HttpMessage, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
         transport, settings = self._transport, self._settings
-        request = encode_request(message, headers, self._host, settings.base_path)
+        request = encode_request(message, request_headers(self._defaults, headers), settings.base_path)
         reader = ReplyReader(self._scratch, settings.max_body)
         deadline = inf if timeout is None else monotonic() + timeout
         is_new, is_connected, is_sent = self._socket is None, False, False
@@ -134,28 +145,43 @@ class _SocketLink:
             sock = self._socket or self._open(timeout, hold)
             hold.take(sock)
             is_connected = True
-            is_sent = self._send(sock, request, deadline)
+            if len(request) == 1 and len(request[0]) < PIECE:
+                is_sent = self._send(sock, request[0], deadline)
+            else:
+                upload = Upload(request)
+                if early := self._upload(sock, upload, reader, deadline):
+                    return early
+                is_sent = upload.is_complete
             return self._receive(sock, reader, deadline)
         except (OSError, TooLarge) as error:
             reply = transport.failure(error, is_connected, timeout)
+            if reply.status == BROKEN and (refusal := reader.salvage()):
+                return refusal
             if is_new and not hold.cancelled and transport.may_explain_reply(self._address, reply):
-                return transport.explain(self._address, reply, timeout)
+                return transport.explain(self._address, message, reply, timeout)
             return reply
         finally:
             hold.take(None)
-            if not (is_sent and reader.is_reusable):
+            if not (is_sent and reader.is_reusable) or asks_to_close(headers):
                 self.close()
 
-    def _send(self, sock: socket.socket, request: list[bytes], deadline: float) -> bool:
+    def _send(self, sock: socket.socket, request: bytes, deadline: float) -> bool:
+        self._limit_wait(sock, deadline)
         try:
-            for part in request:
-                rest = memoryview(part)
-                while rest:
-                    self._limit_wait(sock, deadline)
-                    rest = rest[sock.send(rest) :]
-        except (BrokenPipeError, ConnectionResetError):  # a refusal may be there to read
+            sock.sendall(request)
+        except HUNG_UP:
             return False
         return True
+
+    def _upload(self, sock: socket.socket, upload: Upload, reader: ReplyReader, deadline: float) -> Reply | None:
+        """Returns the reply if it is whole before the request is."""
+        while (
+            heard := upload.send(sock, min(PIECE, len(reader.buffer)), lambda: self._patience(deadline))
+        ) is not None:
+            reader.buffer[: len(heard)] = heard
+            if reply := reader.received(len(heard)):
+                return reply
+        return None
 
     def _receive(self, sock: socket.socket, reader: ReplyReader, deadline: float) -> Reply:
         patience, due = self._settings.read_timeout, None
@@ -170,11 +196,15 @@ class _SocketLink:
                 if now > due:
                     raise TimeoutError(f"timed out: the reply arrives at less than {SLOWEST_RATE} bytes a second")
 
-    def _limit_wait(self, sock: socket.socket, deadline: float) -> None:
-        limit = self._settings.read_timeout
-        if deadline < inf and (limit := deadline - monotonic()) <= 0:
+    def _patience(self, deadline: float) -> float | None:
+        if deadline == inf:
+            return self._settings.read_timeout
+        if (left := deadline - monotonic()) <= 0:
             raise TimeoutError("timed out")
-        if limit != sock.gettimeout():
+        return left
+
+    def _limit_wait(self, sock: socket.socket, deadline: float) -> None:
+        if (limit := self._patience(deadline)) != sock.gettimeout():
             sock.settimeout(limit)
 
     def _open(self, timeout: float | None, hold: Hold) -> socket.socket:
@@ -214,11 +244,3 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
         except OSError as error:
             first_error = first_error or error
     raise first_error or OSError(f"{host} has no address")
-
-
-def is_readable(sock: socket.socket) -> bool:
-    if not hasattr(select, "poll"):
-        return bool(select.select([sock], [], [], 0)[0])
-    poller = select.poll()  # `select` cannot take descriptors above 1023
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(0))

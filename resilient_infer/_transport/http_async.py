@@ -12,9 +12,10 @@ from typing import Any, cast
 
 from .. import _forks
 from .base import Headers, Reply
-from .http import HttpTransport, ipv4_first, is_readable
-from .http_terms import HttpMessage, TooLarge, host_of, socket_path, split_address
-from .http_wire import PIECE, ReplyReader, encode_request
+from .http import HttpTransport, ipv4_first
+from .http_socket import is_readable
+from .http_terms import MAX_ERROR_BODY, HttpMessage, TooLarge, request_headers, socket_path, split_address
+from .http_wire import PIECE, ReplyReader, asks_to_close, encode_request
 
 if sys.version_info >= (3, 11):
     from asyncio import timeout as time_limit
@@ -22,6 +23,31 @@ else:
     from async_timeout import timeout as time_limit
 
 WRITE_SIZE = 1024 * 1024  # a transport copies what the socket does not take at once, so it gets little at a time
+
+
+class _ReadToTheEnd(socket.socket):
+    """When a write fails, asyncio drops what is unread, such as the refusal that a server sent before it hung up.
+
+    So here that write is first put off for a few turns of the loop, each of which reads. uvloop calls neither method.
+    """
+
+    _turns_left = MAX_ERROR_BODY // PIECE
+
+    def send(self, *args: Any) -> int:
+        try:
+            return super().send(*args)
+        except ConnectionError as error:
+            raise self._put_off(error) from None
+
+    def sendmsg(self, *args: Any) -> int:
+        try:
+            return super().sendmsg(*args)
+        except ConnectionError as error:
+            raise self._put_off(error) from None
+
+    def _put_off(self, error: OSError) -> OSError:
+        self._turns_left -= 1
+        return error if self._turns_left < 0 else BlockingIOError()
 
 
 class _Socket(asyncio.BufferedProtocol):
@@ -48,11 +74,14 @@ class _Socket(asyncio.BufferedProtocol):
         if self._transport is None:
             raise ConnectionResetError("the server closed the connection before the request")
         ended: asyncio.Future[Reply | Exception] = asyncio.get_running_loop().create_future()
-        self._awaited = ReplyReader(self._scratch, max_body), ended
+        reader = ReplyReader(self._scratch, max_body)
+        self._awaited = reader, ended
         self._unsent.extend(request)
         self._write()
         if isinstance(ending := await ended, Reply):
             return ending
+        if refusal := reader.salvage():
+            return refusal
         raise ending
 
     def close(self) -> None:
@@ -124,7 +153,7 @@ class _Socket(asyncio.BufferedProtocol):
 class AsyncSocketLink:
     def __init__(self, transport: HttpTransport, address: str) -> None:
         self._transport, self._settings, self._address = transport, transport.settings, address
-        self._host = host_of(address, transport.settings)
+        self._defaults = transport.default_headers(address)
         self._socket = _Socket()  # a closed one, until the first request
 
     def is_alive(self) -> bool:
@@ -132,7 +161,7 @@ class AsyncSocketLink:
 
     async def exchange(self, message: HttpMessage, headers: Headers, timeout: float | None) -> Reply:
         transport, settings = self._transport, self._settings
-        request = encode_request(message, headers, self._host, settings.base_path)
+        request = encode_request(message, request_headers(self._defaults, headers), settings.base_path)
         is_connected = is_old = self._socket.is_open
         try:
             if not is_old:
@@ -150,29 +179,43 @@ class AsyncSocketLink:
         except BaseException:
             self._socket.close()
             raise
+        finally:
+            if asks_to_close(headers):
+                self._socket.close()
         if not is_old and transport.may_explain_reply(self._address, reply):
-            return await asyncio.to_thread(transport.explain, self._address, reply, timeout)
+            return await asyncio.to_thread(transport.explain, self._address, message, reply, timeout)
         return reply
 
     async def _open(self) -> None:
-        loop, transport = asyncio.get_running_loop(), self._transport
-        tls: dict[str, Any] = {}
-        if transport.tls is not None:
-            tls = {"ssl": transport.tls(), "server_hostname": transport.server_name(self._address)}
         if (path := socket_path(self._address)) is not None:
-            await loop.create_unix_connection(self._new_socket, path, **tls)
+            await self._connect(_ReadToTheEnd(socket.AF_UNIX), path)
             return
         host, port = split_address(self._address)
         first_error = None
         for address in await _addresses_of(host, port):
             try:
-                wire, _ = await loop.create_connection(self._new_socket, address, port, **tls)
+                family = socket.AF_INET6 if ":" in address else socket.AF_INET
+                await self._connect(_ReadToTheEnd(family, proto=socket.IPPROTO_TCP), (address, port))
             except OSError as error:
                 first_error = first_error or error
             else:
-                wire.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 return
         raise first_error or OSError(f"{host} has no address")
+
+    async def _connect(self, sock: socket.socket, address: str | tuple[str, int]) -> None:
+        loop, transport = asyncio.get_running_loop(), self._transport
+        tls: dict[str, Any] = {}
+        try:
+            if transport.tls is not None:
+                tls = {"ssl": transport.tls(), "server_hostname": transport.server_name(self._address)}
+            sock.setblocking(False)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            await loop.sock_connect(sock, address)
+        except BaseException:
+            sock.close()
+            raise
+        create = loop.create_unix_connection if isinstance(address, str) else loop.create_connection
+        await create(self._new_socket, sock=sock, **tls)
 
     def _new_socket(self) -> _Socket:
         self._socket = _Socket()

@@ -30,6 +30,9 @@ KEEP_ALIVE = 3.0
 # How long each new socket has for its ping. A server may be frozen or only busy, so the last has no limit.
 PING_PATIENCE = (1.0, 1.0, inf)
 
+# How many sockets may refuse one request unseen, as an HTTP/2 server does when it retires a connection.
+MAX_REFUSALS = 3
+
 _NO_SERVER = (NOT_CONNECTED, BAD_TLS, BROKEN, TIMED_OUT, "502")
 _NO_USE_TRYING_ANOTHER = (NOT_CONNECTED, BAD_TLS)
 
@@ -69,9 +72,13 @@ class Link(Protocol):
         """Whether the socket of the last request can carry another."""
 
     def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
-        """Gives `hold` the socket while it is in use, and None afterwards."""
+        """Gives `hold` the socket while it is in use, and None afterwards.
 
-    def close(self) -> None: ...
+        A reply that `is_unsent` is this socket's refusal, and another may take the request.
+        """
+
+    def close(self) -> None:
+        """The next request opens another socket."""
 
 
 class AsyncLink(Protocol):
@@ -149,10 +156,11 @@ class _Sockets(Generic[L]):
 
 
 class _Tries:
-    """The time limits of one request's pings, and of the request itself."""
+    """How many sockets one request may try, and the time limits of their pings and of the request itself."""
 
-    def __init__(self, timeout: float | None) -> None:
-        self._deadline = inf if timeout is None else monotonic() + timeout
+    def __init__(self, timeout: float | None, started: float) -> None:
+        self._deadline = inf if timeout is None else started + timeout
+        self._refusals = 0
         self._patience = list(PING_PATIENCE)
 
     def time_left(self, most: float = inf) -> float | None:
@@ -162,11 +170,14 @@ class _Tries:
     def for_ping(self) -> float | None:
         return self.time_left(self._patience.pop(0))
 
-    def ending(self, pong: Reply) -> Reply | None:
-        """The request's reply after a failed ping. None if another socket is worth a try."""
-        if self._patience and pong.status not in _NO_USE_TRYING_ANOTHER and monotonic() < self._deadline:
+    def ending(self, failed: Reply) -> Reply | None:
+        """The request's reply after a refusal or a failed ping. None if another socket is worth a try."""
+        if failed.is_unsent:
+            self._refusals, self._patience = self._refusals + 1, list(PING_PATIENCE)
+            return None if self._refusals < MAX_REFUSALS else failed
+        if self._patience and failed.status not in _NO_USE_TRYING_ANOTHER and monotonic() < self._deadline:
             return None
-        return replace(pong, is_unsent=pong.status not in (BAD_TLS, TIMED_OUT))
+        return replace(failed, is_unsent=failed.status not in (BAD_TLS, TIMED_OUT))
 
 
 class PooledConnection(_Sockets[Link]):
@@ -198,24 +209,28 @@ class PooledConnection(_Sockets[Link]):
         self._close_spent()
 
     def _run(self, message: Any, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
-        tries = None
+        tries, started = None, monotonic()
         while True:
-            lease, reply = self._lease(), None
+            lease, pong, reply = self._lease(), None, None
             try:
-                pong = None
                 if not lease.is_proven:
-                    tries = tries or _Tries(timeout)
+                    tries = tries or _Tries(timeout, started)
                     pong = lease.link.exchange(self._ping, headers, tries.for_ping(), hold)
+                    if not lease.link.is_alive():
+                        lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
                     lease.is_proven = True
                     reply = lease.link.exchange(message, headers, tries.time_left() if tries else timeout, hold)
-                    return reply
+                    if not reply.is_unsent:
+                        return reply
             finally:
                 self._give_back(lease, None if hold.cancelled else reply)
                 if self._spent:
                     self._close_spent()
-            assert tries is not None
-            if ending := pong if hold.cancelled else tries.ending(pong):
+            tries = tries or _Tries(timeout, started)
+            failed = reply or pong
+            assert failed is not None
+            if ending := failed if hold.cancelled else tries.ending(failed):
                 return ending
 
     def _close_spent(self) -> None:
@@ -245,24 +260,28 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
         await self._close_spent()
 
     async def _run(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
-        tries = None
+        tries, started = None, monotonic()
         while True:
-            lease, reply = self._lease(), None
+            lease, pong, reply = self._lease(), None, None
             try:
-                pong = None
                 if not lease.is_proven:
-                    tries = tries or _Tries(timeout)
+                    tries = tries or _Tries(timeout, started)
                     pong = await lease.link.exchange(self._ping, headers, tries.for_ping())
+                    if not lease.link.is_alive():
+                        await lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
                     lease.is_proven = True
                     reply = await lease.link.exchange(message, headers, tries.time_left() if tries else timeout)
-                    return reply
+                    if not reply.is_unsent:
+                        return reply
             finally:
                 self._give_back(lease, reply)
                 if self._spent:
                     await self._close_spent()
-            assert tries is not None
-            if ending := tries.ending(pong):
+            tries = tries or _Tries(timeout, started)
+            failed = reply or pong
+            assert failed is not None
+            if ending := tries.ending(failed):
                 return ending
 
     async def _close_spent(self) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import ssl
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from .._codec.inflate import inflate_start
 from .base import Headers, Reply
-from .tls_refusal import is_refusal
+from .tls_refusal import is_refusal, refuses_certificate
 
 # The statuses of replies that are not the server's.
 NOT_CONNECTED, BAD_TLS, BROKEN, TIMED_OUT = "not connected", "bad TLS", "broken", "timed out"
@@ -19,6 +19,7 @@ NOT_HTTP = "the reply is not HTTP/1.1; is this the server's HTTP port, and does 
 MAX_BODY = 2**31  # of a reply, in bytes: what gRPC can carry
 MAX_ERROR_BODY = 2**20  # the rest of an error page is not read
 
+USER_AGENT = "resilient-infer"  # some gateways refuse a request without one
 JSON_LENGTH = "inference-header-content-length"  # binary tensors follow that many bytes of JSON
 TOKEN = r"[0-9A-Za-z_!#$%&'*+.^`|~-]+"
 
@@ -44,6 +45,7 @@ class HttpSettings:
     base_path: str = ""
     authority: str | None = None  # the name to present when an address that was looked up is dialled
     server_name: str | None = None  # for TLS, where it is neither that name nor the address
+    implied_ports: tuple[int, ...] = ()  # left out of the Host header, as the scheme's own is
     tls_identity: Hashable = None
     connect_timeout: float | None = None
     read_timeout: float | None = None  # for each wait on a socket
@@ -66,16 +68,34 @@ def socket_path(address: str) -> str | None:
 
 
 def host_of(address: str, settings: HttpSettings) -> str:
-    """For the Host header."""
-    return settings.authority or (address if socket_path(address) is None else "localhost:80")
+    """The authority of a request's URL."""
+    return settings.authority or (address if socket_path(address) is None else "localhost")
 
 
-def default_headers(headers: Headers, host: str) -> dict[str, Any]:
-    """Those that every request carries unless the caller gives them."""
-    given = {name.lower() for name, _ in headers}
+def default_headers(address: str, settings: HttpSettings, *, has_tls: bool) -> dict[str, tuple[str, bytes]]:
+    """Those that every request carries unless the caller gives them, by their names in lower case."""
+    host = host_of(address, settings)
+    name, _, port = host.rpartition(":")
+    if port.isdigit() and int(port) in (default_port(has_tls=has_tls), *settings.implied_ports):
+        host = name
     # Triton compresses a reply if it may, which takes many times longer than sending it.
-    defaults = {"Host": host.removesuffix(":80").removesuffix(":443"), "Accept-Encoding": "identity"}
-    return {name: value for name, value in defaults.items() if name.lower() not in given}
+    defaults = {"Host": host, "User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
+    return {name.lower(): (name, header_value(name, value)) for name, value in defaults.items()}
+
+
+def default_port(*, has_tls: bool) -> int:
+    return 443 if has_tls else 80
+
+
+def request_headers(defaults: Mapping[str, tuple[str, bytes]], given: Headers) -> list[tuple[str, bytes]]:
+    """All but Content-Length, which is the transport's to give. Raises `ValueError` for what could add a line."""
+    kept, own = {**defaults}, []
+    for name, value in given:
+        data, key = header_value(name, value), name.lower()
+        kept.pop(key, None)
+        if key != "content-length":
+            own.append((name, data.strip()))
+    return [*kept.values(), *own]
 
 
 def header_value(name: object, value: object) -> bytes:
@@ -97,8 +117,21 @@ def failure(status: str, error: Exception) -> Reply:
     return Reply(status, message=str(error) or type(error).__name__, native=error)
 
 
-def is_bad_tls(error: BaseException) -> bool:
-    """A refusal that will not pass, as opposed to a connection that broke during the handshake."""
+def error_reply(status: str, body: bytes, headers: Headers) -> Reply:
+    """Its status stands even if its body is damaged. The names of `headers` are in lower case."""
+    encoding = dict(headers).get("content-encoding", "").lower()
+    return Reply(status, inflate_start(body, encoding, MAX_ERROR_BODY), headers=headers)
+
+
+def stands_if_cut_off(status: str) -> bool:
+    """A server that refuses a request unread resets the connection as it closes, which can take its last words."""
+    return status.startswith("4")
+
+
+def is_bad_tls(error: BaseException, *, is_connected: bool) -> bool:
+    """A refusal that will not pass, as opposed to a connection that broke. It shows that the request did not run."""
+    if is_connected:
+        return refuses_certificate(error)
     reason = getattr(error, "reason", None) or ""
     return isinstance(error, ssl.SSLCertVerificationError) or (
         isinstance(error, ssl.SSLError) and (is_refusal(error) or "WRONG_VERSION" in reason or "RECORD_LAYER" in reason)

@@ -19,8 +19,8 @@ from .http_terms import (
     TOKEN,
     HttpMessage,
     TooLarge,
-    default_headers,
-    header_value,
+    error_reply,
+    stands_if_cut_off,
 )
 
 # Below this, a copy costs less than another call to the kernel.
@@ -31,6 +31,8 @@ ALIGNMENT = 64  # a cache line, which suits every dtype
 _PATH = re.compile(r"[!-~]*")
 _START = b"HTTP/1."
 _HEAD = re.compile(rf"HTTP/1\.([01]) ([1-9][0-9][0-9])(?: [^\r\n]*)?((?:\r\n{TOKEN}:[^\r\n\0]*)*)")
+_FOLD = re.compile(r"\r\n[ \t]+")
+_IDLE_TIMEOUT = re.compile(rb"HTTP/1\.[01] 408")
 _FIELD = re.compile(r"\r\n([^:]+):([^\r]*)")
 _LENGTH = re.compile(r"[0-9]{1,18}")
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(?:;[^\r\n]*)?")
@@ -48,21 +50,23 @@ class BadBody(BadReply):
     """The head was sound."""
 
 
-def encode_request(message: HttpMessage, headers: Headers, host: str, base_path: str) -> list[bytes]:
-    """What to write, in order. Large parts are not copied. Raises `ValueError` for what could add a line."""
+def encode_request(message: HttpMessage, headers: Iterable[tuple[str, bytes]], base_path: str) -> list[bytes]:
+    """What to write, in order. Large parts are not copied. Raises `ValueError` for a path that could add a line."""
     path = f"{base_path}/{message.path}"
     if not _PATH.fullmatch(path):
         raise ValueError("the path of a request must be ASCII without spaces or control characters")
     lines = [f"{message.method} {path} HTTP/1.1\r\n".encode()]
-    for name, value in (*default_headers(headers, host).items(), *headers):
-        data = header_value(name, value)
-        if name.lower() != "content-length":
-            lines.append(b"%s: %s\r\n" % (name.encode(), data))
+    lines += [b"%s: %s\r\n" % (name.encode(), value) for name, value in headers]
     if message.body is None:
         return [b"".join((*lines, b"\r\n"))]
     size = len(message.body) + sum(map(len, message.attachments))
     lines += (b"Content-Length: %d\r\n\r\n" % size, message.body, *message.attachments)
     return [b"".join(lines)] if size < PIECE else _joined_where_small(lines)
+
+
+def asks_to_close(headers: Headers) -> bool:
+    """The server then closes after its reply, and need not say so."""
+    return any(name.lower() == "connection" and "close" in str(value).lower() for name, value in headers)
 
 
 def _joined_where_small(parts: Iterable[bytes]) -> list[bytes]:
@@ -106,6 +110,10 @@ class ReplyReader:
         self._unread = data[offset:]
         return self._finish(self._unread) if self._expects == _NOTHING else None
 
+    def salvage(self) -> Reply | None:
+        """What stands of the reply once its connection has failed."""
+        return self._reply() if stands_if_cut_off(self._status) and self._expects != _NOTHING else None
+
     def _step(self, data: bytes, offset: int) -> int:
         """Takes the next element if it has arrived, and returns where it ends."""
         expects = self._expects
@@ -127,7 +135,7 @@ class ReplyReader:
         return end + len(separator)
 
     def _take_head(self, text: str) -> None:
-        head = _HEAD.fullmatch(text)
+        head = _HEAD.fullmatch(text) or _HEAD.fullmatch(_unfolded(text))
         if head is None or head[2] == "101":
             raise BadReply("the reply has a malformed status line or header")
         minor_version, status, fields = head.groups()
@@ -209,8 +217,20 @@ class ReplyReader:
         raise ConnectionError("the server closed the connection without a reply")
 
     def _finish(self, excess: bytes) -> Reply:
-        if excess.strip(b"\r\n"):
+        # A reader that comes late may find that the server has since given up on the idle connection.
+        if excess.strip(b"\r\n") and not _IDLE_TIMEOUT.match(excess):
             raise BadBody("the reply is longer than it says")
         self.is_reusable = self._keeps_alive and not excess
+        return self._reply()
+
+    def _reply(self) -> Reply:
+        if self._status != "OK":
+            return error_reply(self._status, self._body.getvalue(), self._headers)
         body = self._body.getvalue() if self._in_place is None else self._in_place.toreadonly()
         return Reply(self._status, body, headers=self._headers)
+
+
+def _unfolded(head: str) -> str:
+    """A header may go on in lines that start with white space (RFC 9112, section 5.2). The status line may not."""
+    status_line, line_end, fields = head.partition("\r\n")
+    return status_line + line_end + _FOLD.sub(" ", fields)

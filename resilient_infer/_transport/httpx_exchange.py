@@ -11,7 +11,7 @@ from time import monotonic
 import httpx
 
 from .._codec.inflate import ENCODINGS, Inflater
-from .base import Reply
+from .base import Headers, Reply
 from .http_chunks import Chunks
 from .http_terms import (
     BAD_TLS,
@@ -23,8 +23,10 @@ from .http_terms import (
     TOO_LARGE,
     HttpMessage,
     TooLarge,
+    error_reply,
     failure,
     is_bad_tls,
+    stands_if_cut_off,
 )
 from .streamed import Streamed
 
@@ -45,7 +47,8 @@ class Exchange:
             connect_timeout,
         )
         self._started = monotonic()
-        self.is_answered = False
+        self.is_answered = False  # also by a reply that an auth flow has taken
+        self._error_head: tuple[str, Headers] | None = None
         self._chunks: Chunks | None = None
         self._max_body = max_body
         self._inflater: Inflater | None = None
@@ -79,9 +82,11 @@ class Exchange:
         self._wants_pieces = self._is_streamed and self._is_success
         # httpx would decompress without limit. It has done so already if an auth flow asked for the body.
         encoding = "" if response.is_stream_consumed else headers.get("content-encoding", "").lower()
-        if encoding in ENCODINGS:
+        if not self._is_success:
+            self._error_head = str(response.status_code), headers.multi_items()
+        elif encoding in ENCODINGS:
             self._inflater = Inflater(encoding)
-        elif encoding not in ("", "identity") and self._is_success:
+        elif encoding not in ("", "identity"):
             raise httpx.DecodingError(
                 f"the reply has the Content-Encoding {encoding!r:.20}; only gzip and deflate work"
             )
@@ -116,7 +121,7 @@ class Exchange:
 
     def take_end(self) -> Iterable[bytes]:
         """The piece of a stream that came all in one."""
-        if self._inflater is not None and self._is_success:
+        if self._inflater is not None:
             try:
                 self._inflater.end()
             except ValueError as problem:
@@ -124,11 +129,12 @@ class Exchange:
         return (self._body.getvalue(),) if self._wants_pieces and self._body.tell() else ()
 
     def reply(self, response: httpx.Response) -> Reply:
-        status = "OK" if self._is_success else str(response.status_code)
-        body = b"" if self._wants_pieces else self._body.getvalue()
-        return Reply(
-            status, body if self._is_success else body[:MAX_ERROR_BODY], headers=response.headers.multi_items()
-        )
+        if self._error_head is not None:
+            return self._error(*self._error_head)
+        return Reply("OK", b"" if self._wants_pieces else self._body.getvalue(), headers=response.headers.multi_items())
+
+    def _error(self, status: str, headers: Headers) -> Reply:
+        return error_reply(status, self._body.getvalue(), headers)
 
     def failure(self, error: Exception, request: httpx.Request) -> Reply:
         """Raises what is the caller's own doing."""
@@ -139,13 +145,19 @@ class Exchange:
         if isinstance(error, httpx.ProxyError) and (refusal := _PROXY_REFUSAL.match(str(error))):
             return replace(failure(refusal[0], error), message=f"the proxy refused: {error}")
         is_limited = self._timeout is not None and self._timeout < self._connect_timeout
-        if any(map(is_bad_tls, _causes(error))):
+        # An auth flow may send the request again. Whatever stops it then, the server has seen it once.
+        is_connected = self.is_answered or not isinstance(error, _UNSENT)
+        if not self.is_answered and any(is_bad_tls(cause, is_connected=is_connected) for cause in _causes(error)):
             status = BAD_TLS
-        elif isinstance(error, _UNSENT):
+        elif not is_connected:
             # Running into the caller's own limit while connecting is silence, not a refusal.
             status = TIMED_OUT if is_limited and isinstance(error, httpx.TimeoutException) else NOT_CONNECTED
+        elif isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
+            status = TIMED_OUT
+        elif self._error_head is not None and stands_if_cut_off(self._error_head[0]):
+            return self._error(*self._error_head)
         else:
-            status = TIMED_OUT if isinstance(error, httpx.TimeoutException) else BROKEN
+            status = BROKEN
         # On asyncio the outermost errors say nothing, or only that all attempts failed.
         words = next(
             (text for cause in reversed(list(_causes(error))) if isinstance(cause, OSError) and (text := str(cause))),

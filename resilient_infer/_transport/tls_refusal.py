@@ -6,6 +6,7 @@ lost, and gRPC and asyncio servers send none. That looks like a proxy without a 
 
 from __future__ import annotations
 
+import re
 import socket
 import ssl
 from time import monotonic
@@ -13,11 +14,18 @@ from time import monotonic
 TIME_LIMIT = 1.0  # for two handshakes with a server that has just made one; without an answer the call goes on
 REFUSED = "the server refused the TLS connection, since it needs a client certificate or does not accept this one"
 
+_ABOUT_A_CERTIFICATE = re.compile("CERTIFICATE|UNKNOWN_CA|ACCESS_DENIED|DECRYPT_ERROR|HANDSHAKE_FAILURE")
+
 
 def is_refusal(error: BaseException) -> bool:
     """An alert that will not pass by itself."""
     reason = getattr(error, "reason", None) or ""
     return isinstance(error, ssl.SSLError) and "ALERT" in reason and "INTERNAL_ERROR" not in reason
+
+
+def refuses_certificate(error: BaseException) -> bool:
+    """An alert that comes before a server reads any request. Others can end a connection at any time."""
+    return is_refusal(error) and bool(_ABOUT_A_CERTIFICATE.search(getattr(error, "reason", "")))
 
 
 def find_refusal(address: tuple[str, int], name: str, context: ssl.SSLContext, timeout: float | None) -> str | None:

@@ -1,5 +1,7 @@
 """A drop-in replacement for `tritonclient.grpc`."""
 
+import sys
+
 from tritonclient.grpc import (
     MAX_GRPC_MESSAGE_SIZE as MAX_GRPC_MESSAGE_SIZE,
     InferenceServerClientPlugin,
@@ -12,9 +14,9 @@ from tritonclient.grpc import (
     service_pb2 as service_pb2,
     service_pb2_grpc as service_pb2_grpc,
 )
-from tritonclient.utils import *  # noqa: F403
 
 from .. import _patch
+from ..utils import *  # noqa: F403
 from ._client import InferenceServerClient
 from ._input import InferInput
 from ._result import InferResult
@@ -29,5 +31,10 @@ __all__ = [
     "KeepAliveOptions",
     "Request",
 ]
+
+# Programs also import these by their paths, as in `import tritonclient.grpc.model_config_pb2`.
+sys.modules[f"{__name__}.model_config_pb2"] = model_config_pb2
+sys.modules[f"{__name__}.service_pb2"] = service_pb2
+sys.modules[f"{__name__}.service_pb2_grpc"] = service_pb2_grpc
 
 _patch.client_defined(__name__)

@@ -13,6 +13,7 @@ from tritonclient.grpc._utils import _grpc_compression_type, get_cancelled_error
 from tritonclient.utils import raise_error
 
 from .. import _forks
+from .._failures import for_callback
 from ..discovery._target import Url
 from ..policy import Policy
 from ._channel import FleetChannel, UnaryMethod
@@ -169,4 +170,4 @@ class InferenceServerClient(GrpcClientBase, stock.InferenceServerClient):
             error = to_error(rpc_error)
         except grpc.FutureCancelledError:
             error = to_error(future) if isinstance(future, Rpc) else get_cancelled_error()
-        callback(result=result, error=error)
+        callback(result=result, error=error and for_callback(error))

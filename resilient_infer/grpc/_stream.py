@@ -6,22 +6,29 @@ import contextvars
 import logging
 import queue
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
 from tritonclient.grpc._infer_stream import _InferStream
 
 from .. import _signals, _telemetry
+from .._conditions import ThreadCondition
+from .._failures import for_callback
 from .._records import Reason
+from .._runtime.pool import Pool
+from .._runtime.stream_inbox import Inbox
 from .._runtime.stream_legs import Leg
-from .._runtime.streams import Delivery
+from .._runtime.stream_order import Delivery
+from .._runtime.streams import Stream
 from .._threads import is_our_thread, require_thread
 from .._transport.base import Duplex, Headers, Reply
+from .._transport.grpc import GrpcMessage
 from .._transport.grpc_duplex import ThreadDuplex
 from ._endings import Concluded, to_error
 from ._requests import Method
 from ._rpc import Rpc
-from ._stream_codec import StreamCall, result_and_error
+from ._stream_codec import StreamCall, result_and_error, submit
 
 _log = logging.getLogger("resilient_infer")
 
@@ -31,28 +38,10 @@ class Responses(StreamCall):
 
     def __init__(self, method: Method, requests: Iterable[Any], *args: Any, **options: Any) -> None:
         super().__init__(method, *args, **options)
-        self._pool = method.session.hub.pool
-        self._inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-        self._open(self._open_leg, self._inbox.put)
-        require_thread("stream writer", contextvars.copy_context().run, self._write, requests)
-
-    def _open_leg(self, leg: Leg, headers: Headers) -> Duplex:
-        leg.slot = slot = self._pool.acquire(leg, leg.route)
-        try:
-            return ThreadDuplex(slot.connection, self._message, headers, leg)
-        except BaseException:
-            self._pool.release(leg, slot)
-            raise
-
-    def _write(self, requests: Iterable[Any]) -> None:
-        try:
-            for request in requests:
-                if self._stream.has_ended:
-                    return
-                self._submit(request)
-        except Exception as error:
-            self._stream.cancel(Reason.CALLER_ERROR, Reply("", raised=error))
-        self._stream.finish()
+        self._condition = condition = ThreadCondition()
+        inbox = Inbox(condition.notify)
+        self._open(partial(_open_leg, method.session.hub.pool, self._message, condition, inbox), inbox)
+        require_thread("stream writer", contextvars.copy_context().run, _write, self._stream, condition, requests)
 
     def is_active(self) -> bool:
         return not self._stream.has_ended
@@ -61,13 +50,40 @@ class Responses(StreamCall):
         return self
 
     def __next__(self) -> Any:
-        while (delivery := _signals.take(self._inbox)).context is not None:
+        while (delivery := self._take()).context is not None:
             if (response := self._response(delivery)) is not None:
                 return response
-        self._inbox.put(delivery)  # the end is for good
         if delivery.failure is None:
             raise StopIteration
         raise Rpc.ended(Concluded(delivery.failure, None))
+
+    def _take(self) -> Delivery:
+        while (delivery := self._inbox.take()) is None:
+            self._condition.wait_for(self._inbox.has_news)
+        return delivery
+
+
+def _write(stream: Stream, condition: ThreadCondition, requests: Iterable[Any]) -> None:
+    try:
+        for request in requests:
+            if stream.has_ended:
+                return
+            submit(stream, request)
+            condition.wait_for(stream.is_written)
+    except Exception as error:
+        stream.cancel(Reason.CALLER_ERROR, Reply("", raised=error))
+    stream.finish()
+
+
+def _open_leg(
+    pool: Pool[Any], message: GrpcMessage, condition: ThreadCondition, inbox: Inbox, leg: Leg, headers: Headers
+) -> Duplex:
+    leg.slot = slot = pool.acquire(leg, leg.route)
+    try:
+        return ThreadDuplex(slot.connection, message, headers, leg, condition, inbox.has_room)
+    except BaseException:
+        pool.release(leg, slot)
+        raise
 
 
 def _in_callers_name(queued: Any) -> Any:
@@ -122,7 +138,7 @@ class CallbackStream(_InferStream):
                 self._call_back(*result_and_error(responses, response))
         except grpc.RpcError as error:
             self._active = False
-            self._call_back(None, to_error(error))
+            self._call_back(None, for_callback(to_error(error)))
         self.end_requests()
 
     def _call_back(self, result: object, error: object) -> None:

@@ -5,17 +5,31 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from .._core.terms import Kind
+from .._core.terms import CallSpec, Kind
+from .._failures import for_callback
 from .._protocols import triton_grpc
-from .._runtime.flight import checked_timeout
+from .._protocols.triton_streams import (
+    CONFIG_TIMEOUT,
+    WANT_FINAL,
+    config_request,
+    is_decoupled,
+    is_final,
+    source_of,
+)
+from .._runtime.flight import Request, checked_timeout
+from .._runtime.session import Session
+from .._runtime.stream_inbox import Inbox
 from .._runtime.stream_legs import Item, Leg
-from .._runtime.streams import Delivery, Stream
+from .._runtime.stream_order import Delivery
+from .._runtime.streams import Stream
+from .._runtime.threads import BackgroundFlight
 from .._transport.base import Duplex, Headers
 from .._transport.grpc import GrpcMessage
 from ._endings import Concluded
@@ -23,8 +37,7 @@ from ._requests import Method, header_source
 from ._result import InferResult
 
 _messages: Any = service_pb2
-_WANT_FINAL = "triton_enable_empty_final_response"
-_IS_FINAL = "triton_final_response"
+_numbers = itertools.count()
 
 
 class _Asked(NamedTuple):
@@ -47,26 +60,22 @@ class StreamCall:
     ) -> None:
         method.require_open()
         self._message = GrpcMessage(method.name, b"", compression, credentials)
-        self._ids = (f"resilient-{secrets.token_hex(4)}-{number}" for number in itertools.count())
         self._arguments = (method.session, header_source(metadata), checked_timeout("stream_timeout", timeout))
         self.last_error: Exception | None = None
 
-    def _open(self, open_leg: Callable[[Leg, Headers], Duplex], deliver: Callable[[Delivery], None]) -> None:
-        self._stream = Stream(*self._arguments, open_leg, _decode, deliver)
+    def _open(self, open_leg: Callable[[Leg, Headers], Duplex], inbox: Inbox) -> None:
+        """Neither `open_leg` nor the writer may hold this object, or nothing would show that the caller drops it."""
+        session, headers, timeout = self._arguments
+        self._inbox = inbox
+        ask = partial(_ask_if_decoupled, session, headers)
+        self._stream = Stream(session, headers, timeout, open_leg, _decode, inbox.put, ask)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_stream") and not self._stream.has_ended and not self._stream.is_inherited:
+            self._inbox.drop()
 
     def cancel(self) -> bool:
         return self._stream.cancel()
-
-    def _submit(self, request: Any) -> None:
-        # Responses are matched by id, and only a final one says that a decoupled model has finished.
-        wants_final = _WANT_FINAL in request.parameters and request.parameters[_WANT_FINAL].bool_param
-        asked = _Asked("" if request.id else next(self._ids), wants_final, request.model_name)
-        # Fields that follow a message are merged into it, which leaves the caller's own unchanged.
-        extra = _messages.ModelInferRequest(id=asked.stand_in_id)
-        extra.parameters[_WANT_FINAL].bool_param = True
-        body = request.SerializeToString() + extra.SerializeToString()
-        spec = triton_grpc.describe_inference(Kind.STREAM, request, len(body))
-        self._stream.submit(spec, body, request.id or asked.stand_in_id, asked)
 
     def _response(self, delivery: Delivery) -> Any:
         """What stock's stub would have yielded, or None."""
@@ -87,8 +96,20 @@ class StreamCall:
         self.last_error = error
         # A real response always names a version. A bare final one does only if the request did.
         may_be_bare = not inner.model_version or asked.model in self._stream.decoupled
-        is_bare_final = may_be_bare and not (response.error_message or inner.outputs) and _is_final(response)
+        is_bare_final = may_be_bare and not (response.error_message or inner.outputs) and is_final(inner)
         return None if is_bare_final and not asked.wants_empty_final else response
+
+
+def submit(stream: Stream, request: Any) -> None:
+    # Responses are matched by id, and only a final one says that a decoupled model has finished.
+    wants_final = WANT_FINAL in request.parameters and request.parameters[WANT_FINAL].bool_param
+    stand_in_id = "" if request.id else f"resilient-{secrets.token_hex(4)}-{next(_numbers)}"
+    # Fields that follow a message are merged into it, which leaves the caller's own unchanged.
+    extra = _messages.ModelInferRequest(id=stand_in_id)
+    extra.parameters[WANT_FINAL].bool_param = True
+    body = request.SerializeToString() + extra.SerializeToString()
+    spec = triton_grpc.describe_inference(Kind.STREAM, request, len(body))
+    stream.submit(spec, body, request.id or stand_in_id, _Asked(stand_in_id, wants_final, request.model_name))
 
 
 def _decode(body: bytes) -> Item:
@@ -96,15 +117,18 @@ def _decode(body: bytes) -> Item:
         response = _messages.ModelStreamInferResponse.FromString(body)
     except DecodeError:
         raise ValueError("Exception deserializing response!") from None
-    return Item(response.infer_response.id, _is_final(response), response.error_message, response)
+    inner, error = response.infer_response, response.error_message
+    return Item(inner.id, is_final(inner), error, response, source_of(inner), inner.model_name, len(body))
 
 
-def _is_final(response: Any) -> bool:
-    parameters = response.infer_response.parameters
-    return _IS_FINAL not in parameters or bool(parameters[_IS_FINAL].bool_param)
+def _ask_if_decoupled(
+    session: Session, headers: Callable[[], Headers], query: CallSpec, tell: Callable[[bool | None], None]
+) -> None:
+    request = Request(query, config_request(query.model, query.version), headers, CONFIG_TIMEOUT, origin=None)
+    BackgroundFlight(session, request, lambda ending: tell(is_decoupled(ending.reply))).start()
 
 
 def result_and_error(call: object, response: Any) -> tuple[InferResult | None, Exception | None]:
     if not response.error_message:
         return InferResult(response.infer_response), None
-    return None, getattr(call, "last_error", None) or InferenceServerException(msg=response.error_message)
+    return None, for_callback(getattr(call, "last_error", None) or InferenceServerException(msg=response.error_message))

@@ -12,9 +12,9 @@ from tritonclient.http import (
     InferResult,
     Request,
 )
-from tritonclient.utils import *  # noqa: F403
 
 from .. import _patch
+from ..utils import *  # noqa: F403
 from ._background import InferAsyncRequest
 from ._client import InferenceServerClient
 from ._input import InferInput

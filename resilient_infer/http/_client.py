@@ -36,6 +36,8 @@ from ._common import (
 from ._names import check_segments
 from ._result import Response
 
+_PoolClosed = getattr(geventhttpclient, "PoolClosedError", RuntimeError)  # from 2.7, and a RuntimeError too
+
 
 @check_segments
 class InferenceServerClient(HttpClientBase, StockClient):
@@ -69,6 +71,7 @@ class InferenceServerClient(HttpClientBase, StockClient):
         options = dict(ssl_options or {})
         settings = HttpSettings(
             server_name=options.get("server_hostname"),
+            implied_ports=(80, 443),  # as in stock, whatever the scheme
             tls_identity=(repr(sorted(options.items())), ssl_context_factory, insecure) if destination.tls else None,
             connect_timeout=checked_timeout("connection_timeout", connection_timeout),
             read_timeout=checked_timeout("network_timeout", network_timeout),
@@ -157,7 +160,7 @@ class InferenceServerClient(HttpClientBase, StockClient):
 
     def _request(self, method: str, path: str, body: str | bytes | None, headers: Any, query_params: Any) -> Request:
         if self._resilient_session.closed:
-            raise RuntimeError("connection pool closed")
+            raise _PoolClosed("connection pool closed")
         request = self._prepare(method, path, body, headers, query_params)
         if self._wait_limit is not None:
             request.spec.patient, request.spec.wait_limit = True, self._wait_limit

@@ -79,7 +79,7 @@ def test_a_full_queue_backs_off_by_the_policys_strategy(fleet, clients):
         return tenacity.wait_fixed(0.01)(state)
 
     fleet[0].fail("queue full", times=2)
-    clients.echo(clients.new([fleet[0]], policy=Policy(backoff=backoff, idempotent=False)))
+    clients.echo(clients.new([fleet[0]], policy=Policy(backoff=backoff)))
     assert (asked, fleet[0].executions) == ([1, 2], 1)
 
 

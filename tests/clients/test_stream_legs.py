@@ -79,8 +79,19 @@ def test_answers_wait_for_a_request_that_was_sent_again_unless_their_model_is_de
     wires.answer("one")
     assert wires.delivered.empty()
     wires.answer("two", "part of two", is_final=False)
+    wires.answer("two", "more of two", is_final=False)
     wires.answer("refused")
-    assert [wires.next() for _ in range(3)] == ["one", "part of two", "refused"]
+    assert [wires.next() for _ in range(4)] == ["one", "part of two", "more of two", "refused"]
+
+
+def test_a_stream_that_is_cut_short_delivers_nothing_that_would_be_taken_for_an_earlier_answer(wires):
+    wires.submit("refused")
+    wires.submit("next")
+    wires.sent.pop("refused").received(Item("refused", True, "Exceeds maximum queue size", None))
+    wires.answer("next")
+    wait_until(lambda: "refused" in wires.sent, "it has been sent again")
+    wires.stream.cancel(Reason.DEADLINE)
+    assert wires.next() is Reason.DEADLINE
 
 
 def test_a_stream_that_is_rejected_as_a_whole_ends(wires):

@@ -65,6 +65,12 @@ def test_the_asyncio_grpc_module_has_auth_without_an_import():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.parametrize("name", ["model_config_pb2", "service_pb2", "service_pb2_grpc"])
+def test_the_generated_modules_can_be_imported_by_their_paths(name):
+    stock, ours = both(f"grpc.{name}")
+    assert ours is stock
+
+
 def test_cuda_shared_memory_is_there_whenever_stocks_is():
     def attempt(package):
         try:

@@ -15,10 +15,11 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 import resilient_infer.grpc as grpcclient
 import resilient_infer.http as httpclient
-from resilient_infer import CancelToken, Client, InferenceError, Policy, Reason
+from resilient_infer import CancelToken, Client, InferenceError, Policy, Reason, Resolver
 from resilient_infer._telemetry import harmless, metrics
 from resilient_infer.testing import Fleet
 
+from ..native.wire import raw_http, response
 from ..support.clients import Clients
 from ..support.telemetry import ours
 from ..support.waiting import PATIENCE, wait_until
@@ -78,7 +79,8 @@ def test_a_retry(clients, gated, gate, sdk):
         expected |= {"http.request.method": "POST", "http.response.status_code": 200, "http.request.resend_count": 1}
         expected |= {"url.full": f"http://{address}/v2/models/echo/versions/1/infer"}
     else:
-        expected |= {"rpc.system.name": "grpc", "rpc.method": second.name, "rpc.response.status_code": "OK"}
+        expected |= {"rpc.system.name": "grpc", "rpc.method": second.name}
+        expected |= {"rpc.status_code": "OK", "rpc.response.status_code": "OK"}
     assert expected.items() <= ours(second).items()
     assert second.name == ("POST" if clients.is_http else "inference.GRPCInferenceService/ModelInfer")
     assert ours(first)["error.type"] == ("500" if clients.is_http else "INTERNAL")
@@ -87,6 +89,43 @@ def test_a_retry(clients, gated, gate, sdk):
     assert sdk.total("call.duration", model="echo", outcome="success") == 2
     assert [sdk.total("attempt.duration", outcome=each) for each in ("fault", "success")] == [1, 2]
     assert not any("replica" in ours(point) for point in sdk.points("attempt.duration"))
+
+
+def places(span):
+    """Its server and its peer, each as an address and a port."""
+    found = span.attributes
+    return [(found.get(f"{side}.address"), found.get(f"{side}.port")) for side in ("server", "network.peer")]
+
+
+@pytest.mark.parametrize("protocol", ["v2-grpc", "v2-http"])
+def test_the_server_is_what_was_named_and_the_peer_is_never_a_name(fleet, sdk, protocol):
+    class Named(Resolver):
+        def __init__(self, authority):
+            self.authority = authority
+
+        def resolve(self):
+            return [address]
+
+    address = fleet[0].address if protocol == "v2-grpc" else fleet[0].http_address
+    peer = _, port = "127.0.0.1", int(address.partition(":")[2])
+    for url, expected in [
+        (address, [peer, peer]),
+        (f"localhost:{port}", [("localhost", port), (None, None)]),
+        (Named("models.test:9"), [("models.test", 9), peer]),
+        (Named("[::1]"), [("::1", 80 if protocol == "v2-http" else None), peer]),
+    ]:
+        with Client(url, protocol) as client, sdk.span("request") as request:
+            client.infer("echo", X)
+        assert [places(attempt) for attempt in sdk.below(*sdk.below(request))] == [expected]
+
+
+def test_behind_a_proxy_the_replica_is_not_the_peer(sdk):
+    with (
+        raw_http(lambda _: response()) as (proxy, _),
+        Client("127.0.0.2:9", "kserve-v1", proxy=f"http://{proxy}") as it,
+    ):
+        it.predict("m", {})
+    assert places(sdk.started[-1]) == [("127.0.0.2", 9), (None, None)]
 
 
 @pytest.mark.parametrize("cancel_losers", [False, True])

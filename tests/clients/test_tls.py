@@ -42,7 +42,7 @@ def test_the_name_is_verified_though_its_address_is_dialled(clients, authority, 
 def test_a_certificate_that_fails_verification_is_an_error_at_once(clients, authority, port, tmp_path, wrong):
     trusted = Authority(tmp_path, "other").path if wrong == "authority" else authority.path
     host = "other.test" if wrong == "name" else "models.test"
-    with pytest.raises(InferenceError, match=r"(?i)verif") as caught:
+    with pytest.raises(InferenceError, match=r"(?i)verif|not in peer certificate") as caught:
         clients.echo(clients.new(f"{host}:{port}", **mutual(clients, trusted, authority)))
     assert (caught.value.reason, len(caught.value.attempts)) == (Reason.CALLER_ERROR, 1)
 

@@ -16,11 +16,19 @@ from tritonclient import utils
 from tritonclient.grpc import service_pb2
 
 from resilient_infer._codec import inflate, strings, wire_format
-from resilient_infer._native import v2_http
+from resilient_infer._native import events, v2_http
 from resilient_infer._native.tensors import Malformed
 from resilient_infer._transport.base import Reply
 from resilient_infer._transport.http_chunks import Chunks
-from resilient_infer._transport.http_terms import JSON_LENGTH, MAX_BODY, HttpMessage, TooLarge
+from resilient_infer._transport.http_terms import (
+    JSON_LENGTH,
+    MAX_BODY,
+    HttpMessage,
+    HttpSettings,
+    TooLarge,
+    default_headers,
+    request_headers,
+)
 from resilient_infer._transport.http_wire import PIECE, ReplyReader, encode_request
 from resilient_infer.discovery._target import parse_url
 from resilient_infer.http._result import Response, Result
@@ -88,6 +96,7 @@ def body_by_h11(data):
 def framings(parts):
     body = b"".join(parts)
     yield response(200, body, X_Other="a: b")
+    yield response(200, body, X_Folded="a\r\n\tContent-Length: 1\r\n b")
     yield b"HTTP/1.1 100 Continue\r\n\r\n" + response(200, body)
     yield CHUNKED + b"".join(map(chunk, parts)) + LAST_CHUNK
     yield CHUNKED + b"".join(map(chunk, parts)) + b"0;last\r\nTrailer: 1\r\n\r\n"
@@ -129,10 +138,12 @@ def test_large_tensors_are_received_aligned(json_length, sizes):
 @given(st.text("ab-: \r\n\0é", max_size=4) | st.just("a"), st.text("a: \t\r\n\0\x7f\x85", max_size=6))
 def test_a_header_stays_one_header(name, value):
     with contextlib.suppress(ValueError):
-        (request,) = encode_request(HttpMessage("GET", "p"), [(name, value)], "h", "")
+        (request,) = encode_request(
+            HttpMessage("GET", "p"), request_headers({"host": ("Host", b"h")}, [(name, value)]), ""
+        )
         server = h11.Connection(h11.SERVER)
         server.receive_data(request)
-        assert server.next_event().headers[2:] == [(name.encode(), value.strip(" \t").encode())]
+        assert server.next_event().headers[1:] == [(name.encode(), value.strip(" \t").encode())]
         assert server.trailing_data[0] == b""
 
 
@@ -188,7 +199,7 @@ def test_a_damaged_inference_is_refused_or_read_as_stock_reads_it(changes, shift
 
 
 def read_events(data, sizes, most=MAX_BODY):
-    reader = v2_http._Events(most)
+    reader = events.Events(most)
     items = [item for piece in in_pieces(data, sizes) for item in reader.read(piece)]
     return [item if isinstance(item, bytes) else item.status for item in items], reader.end(Reply("OK")).status
 
@@ -200,16 +211,16 @@ def read_events(data, sizes, most=MAX_BODY):
     cuts,
     edits,
 )
-def test_events(events, end, sizes, changes):
-    text = "".join(f": note{end}" + "".join(f"data: {line}{end}" for line in lines) + end for lines in events)
-    assert read_events(text.encode(), sizes) == (["\n".join(lines).encode() for lines in events], "OK")
+def test_events(sent, end, sizes, changes):
+    text = "".join(f": note{end}" + "".join(f"data: {line}{end}" for line in lines) + end for lines in sent)
+    assert read_events(text.encode(), sizes) == (["\n".join(lines).encode() for lines in sent], "OK")
     damaged = edited(text.encode(), changes)
     assert read_events(damaged, sizes) == read_events(damaged, [])
 
 
 @pytest.mark.parametrize("endless", [b"data: " + b"x" * 200, b"data:\n" * 200])
 def test_an_event_has_a_limit(endless):
-    assert "larger than the limit" in str(next(v2_http._Events(100).read(endless)).raised)
+    assert "larger than the limit" in str(next(events.Events(100).read(endless)).raised)
 
 
 _SCHEMES = ("dns:", "k8s://", "lb://", "http://", "https://", "unix:", "file:", "ipv6:")
@@ -228,4 +239,5 @@ def test_a_target_is_refused_or_can_be_sent(urls):
                 continue
             assert target.addresses or target.finder
             if http:
-                encode_request(HttpMessage("GET", "v2"), (), target.authority or "h", base_path)
+                defaults = default_headers("h:1", HttpSettings(authority=target.authority), has_tls=False)
+                encode_request(HttpMessage("GET", "v2"), defaults.values(), base_path)

@@ -31,7 +31,7 @@ BELOW = {
     "_core": VALUES,
     "discovery": {"_core", "_forks", "_threads"},
     "_codec": {"errors", "_records"},
-    "_transport": {"_forks", "_codec", "_core", "_threads"},
+    "_transport": {"_forks", "_codec", "_conditions", "_core", "_threads"},
     "_protocols": {"_core", "_transport", *VALUES},
     "_telemetry": {"_core", "_failures", "_transport", "_protocols", "discovery", *VALUES},
     "_runtime": {

@@ -16,7 +16,7 @@ from resilient_infer.discovery._kube.credentials import Credentials
 from resilient_infer.discovery._kube.problems import Problem
 from resilient_infer.discovery._kube.route import proxy_for
 
-from ..support.kube import Follower, encoded, isolate, kubeconfig, replace_file
+from ..support.kube import Follower, encoded, isolate, kubeconfig, oidc, replace_file
 from ..support.waiting import wait_until
 
 SECRET = "s3cr3t"
@@ -86,6 +86,27 @@ def test_the_order_is_kubeconfig_then_the_pod_then_the_home_folder(monkeypatch, 
     assert f"KUBECONFIG names no file that exists: {path}" in refusal()
 
 
+def test_the_namespace_is_the_contexts_then_the_variables_then_the_pods(monkeypatch, configure):
+    def namespace():
+        return Credentials().access().namespace
+
+    configure(kubeconfig(CLUSTER, {}))
+    monkeypatch.setenv("POD_NAMESPACE", "variable")
+    assert namespace() == "default"  # this is no pod
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    for name in ("token", "namespace", "ca.crt"):
+        replace_file(credentials.SERVICE_ACCOUNT / name, "pod")
+    assert namespace() == "variable"
+    configure(kubeconfig(CLUSTER, {}, namespace="context"))
+    assert namespace() == "context"
+    monkeypatch.delenv("KUBECONFIG")
+    assert namespace() == "variable"
+    monkeypatch.delenv("POD_NAMESPACE")
+    assert namespace() == "pod"
+    (credentials.SERVICE_ACCOUNT / "namespace").unlink()
+    assert namespace() == "default"
+
+
 def test_the_first_file_wins_and_paths_are_relative_to_their_own_file(configure, monkeypatch):
     first = {"users": [{"name": "test", "user": {"tokenFile": "token", "token": "stale"}}], "current-context": ""}
     second = kubeconfig({**CLUSTER, "certificate-authority": "../ca"}, {"token": "second"}, namespace="ml")
@@ -124,6 +145,7 @@ BROKEN = {
     "has no user named 'test'": {**with_user(), "users": None},
     "defines the user 'test' more than once": {**with_user(), "users": with_user()["users"] * 2},
     "clusters must be a list": {**with_user(), "clusters": {"name": "test"}},
+    "cannot be '..'": kubeconfig(CLUSTER, {}, namespace=".."),
     "has no server": kubeconfig({}, {}),
     "is not a URL": with_cluster(server=f"https://me:{SECRET}@127.0.0.1:port"),
     "certificate-authority-data is not base64": with_cluster(certificate_authority_data="DATA+OMITTED!"),
@@ -136,7 +158,11 @@ BROKEN = {
     "has a line break": with_user(token=f"{SECRET}\n{SECRET}"),
     "no client-key": with_user(**{"client-certificate": "config"}),
     "cannot load the client certificate": with_user(**{"client-certificate": "config", "client-key": "config"}),
-    "auth-provider is not supported": with_user(**{"auth-provider": {"config": {"id-token": SECRET}}}),
+    "is not oidc": with_user(**{"auth-provider": {"name": "gcp", "config": {"id-token": SECRET}}}),
+    "has no id-token": with_user(**{"auth-provider": {"name": "oidc", "config": {"refresh-token": SECRET}}}),
+    "id-token must be text": with_user(**oidc([SECRET])),
+    "cannot read the tokenFile": with_user(tokenFile="missing"),
+    "impersonates a name with a line break": with_user(**{"as": "ada\r\nImpersonate-Group: system:masters"}),
     "apiVersion must be": with_user(**script("", apiVersion=f"{V1}alpha1")),
     "needs a terminal": with_user(**script("", interactiveMode="Always")),
     "No such file or directory. Install it": with_user(**script("", command="./gone", installHint="Install it")),

@@ -5,8 +5,10 @@ import struct
 import sys
 import tracemalloc
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 
 from resilient_infer import Client, InferenceError
 from resilient_infer._native import dialects, tensors
@@ -151,6 +153,121 @@ def test_the_deadline_covers_the_question(native):
             native(address, protocol="v2-http").infer("m", X, timeout=0.1)
         assert caught.value.reason.name == "DEADLINE"
     assert not posts(requests)
+
+
+def grpc_server(name, received, **methods):
+    """Without a name, it does not say what it is."""
+
+    def infer(body, context):
+        received.append(service_pb2.ModelInferRequest.FromString(body))
+        return [b""]
+
+    if name:
+        methods["ServerMetadata"] = lambda *_: [service_pb2.ServerMetadataResponse(name=name).SerializeToString()]
+    return raw_grpc(ModelInfer=infer, **methods)
+
+
+def test_each_replica_of_a_mixed_fleet_gets_its_own_contents(native):
+    to_triton, to_kserve = [], []
+    with grpc_server("triton", to_triton) as one, grpc_server("kserve", to_kserve) as other:
+        client = native([one, other])
+        while not (to_triton and to_kserve):
+            client.infer("m", X, parameters={"content_type": "pd"})
+    assert (to_triton[0].raw_input_contents, to_triton[0].inputs[0].HasField("contents")) == ([X["X"].tobytes()], False)
+    assert (to_kserve[0].raw_input_contents, to_kserve[0].inputs[0].contents.fp32_contents) == ([], [1, 2])
+
+
+def test_arrays_and_large_tensors_go_raw_to_kserve_unless_they_are_a_table(native):
+    with grpc_server("kserve", received := []) as address:
+        for size, kind in ((10, None), (10, "np"), (10_000, None), (10_000, "pd")):
+            native(address).infer("m", {"X": np.ones(size)}, parameters=kind and {"content_type": kind})
+        native(address).infer("m", {"X": [b"a" * 100_000]})
+    assert [bool(request.raw_input_contents) for request in received] == [False, True, True, False, False]
+
+
+def test_a_gateway_that_withholds_metadata_fails_no_inference(native):
+    def refuse(body, context):
+        context.abort(grpc.StatusCode.UNAVAILABLE, "no route")
+
+    with grpc_server(None, received := [], ServerMetadata=refuse) as address:
+        native(address).infer("m", X, timeout=10)
+    assert len(received) == 1
+
+
+def test_a_server_that_will_not_say_again_what_it_is_has_not_changed(native, monkeypatch):
+    asked = []
+
+    def metadata(body, context):
+        asked.append(body)
+        if len(asked) > 1:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "later")
+        return [service_pb2.ServerMetadataResponse(name="kserve").SerializeToString()]
+
+    monkeypatch.setattr(dialects, "ANSWER_HOLDS", 0.0)
+    with grpc_server(None, received := [], ServerMetadata=metadata) as address:
+        for _ in range(2):
+            native(address).infer("m", X)
+    assert len(asked) > 1 and not any(request.raw_input_contents for request in received)
+
+
+def test_an_unknown_server_gets_a_content_type_in_a_form_that_suits_any(native):
+    with grpc_server(None, received := []) as address:
+        client = native(address)
+        client.infer("m", {"X": ["a"]})
+        client.infer("m", {"X": ["a"]}, parameters={"content_type": "pd"})
+    plain, table = received
+    assert (plain.raw_input_contents, dict(plain.inputs[0].parameters)) == ([b"\1\0\0\0a"], {})
+    assert table.inputs[0].contents.bytes_contents == [b"a"]
+    assert table.inputs[0].parameters["content_type"].string_param == "str"
+
+
+def test_strings_wait_for_the_settings_of_mlservers_model(native):
+    def refuse(body, context):
+        context.abort(grpc.StatusCode.PERMISSION_DENIED, "no metadata for you")
+
+    with grpc_server("mlserver", received := [], ModelMetadata=refuse) as address:
+        client = native(address)
+        with pytest.raises(InferenceError, match="no metadata for you"):
+            client.infer("m", {"X": ["a"]}, parameters={"content_type": "pd"})
+        assert received == []
+        client.infer("m", {"X": ["a"], "Y": [1]}, input_parameters={"X": {"content_type": "base64"}})
+        client.infer("m", {"X": ["a"]})
+    assert received[0].inputs[0].parameters["content_type"].string_param == "base64"
+    assert not received[1].inputs[0].parameters
+
+
+def test_an_array_that_is_changed_during_the_question_is_sent_as_it_was(native):
+    def metadata(*_):
+        array[:] = 0
+        return [service_pb2.ServerMetadataResponse(name="kserve").SerializeToString()]
+
+    array = np.int8([1, -2])
+    with grpc_server(None, received := [], ServerMetadata=metadata) as address:
+        native(address).infer("m", {"X": array})
+    assert (array.tolist(), received[0].inputs[0].contents.int_contents) == ([0, 0], [1, -2])
+
+
+def test_metadata_has_the_properties_of_a_model(native):
+    named = service_pb2.ModelMetadataResponse(name="m").SerializeToString()
+    properties = b"\x32\x0b\x0a\x04team\x12\x03ads"  # field 6, which Triton's schema lacks
+    with raw_grpc(ModelMetadata=lambda *_: [named + properties]) as address:
+        assert native(address).metadata("m")["properties"] == {"team": "ads"}
+
+
+@pytest.mark.parametrize("method", ["infer", "predict", "metadata", "is_ready"])
+def test_a_v2_reply_that_is_only_an_error_is_raised_whatever_its_status(native, method):
+    words = "Server not ready"  # with another status, these would be sent again
+    with raw_http(lambda _: response(200, json.dumps({"error": words}).encode()), pings=True) as (address, _):
+        call = getattr(native(address, protocol="v2-http"), method)
+        with pytest.raises(InferenceError) as caught:
+            call("m", *[X] * (method in ("infer", "predict")))
+    assert (caught.value.message(), caught.value.status(), len(caught.value.attempts)) == (words, "200", 1)
+
+
+@pytest.mark.parametrize("protocol", ["kserve-v1", "torchserve-http"])
+def test_a_prediction_of_any_form_may_look_like_an_error(native, protocol):
+    with raw_http(lambda _: response(200, b'{"error": "0.25"}')) as (address, _):
+        assert native(address, protocol=protocol).predict("m", {}).json() == {"error": "0.25"}
 
 
 def test_json_and_binary_outputs_may_be_mixed():

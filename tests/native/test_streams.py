@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import threading
+from codecs import BOM_UTF8 as BOM
 
 import pytest
 
@@ -80,6 +81,42 @@ def test_events_are_framed_by_their_own_rules(native, step):
     with raw_http(lambda _: CHUNKED + body + LAST_CHUNK) as (address, _):
         got = contents(native(address, protocol="v2-http").stream("m", {}))
     assert got == [b'{"a": 1}', b"b\nc", b'{"error": "", "text": "d"}']
+
+
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        (BOM + b"data: 1\n\n", [b"1"]),
+        (BOM + b"data: 1\n\n" + BOM + b"data: 2\n\ndata: " + BOM + b"\n\n", [b"1", BOM]),
+        (b"trace: a\ndata: 1\nData: 2\nflag\nid: 3\nretry: x\n\ntrace: b\n\ndata\n\n", [b"1", b""]),
+        (b": ping\ntrace: a\n\n", []),
+        (BOM, []),
+    ],
+)
+def test_a_byte_order_mark_and_unknown_fields_are_ignored(native, step, events, expected):
+    body = b"".join(chunk(events[start : start + step]) for start in range(0, len(events), step))
+    with raw_http(lambda _: CHUNKED + body + LAST_CHUNK) as (address, _):
+        assert contents(native(address, protocol="v2-http").stream("m", {})) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        (b"<!DOCTYPE html>\n<script>\ndata: 1\n\n", "not a stream of events"),
+        (b"Down for maintenance\n", "not a stream of events"),
+        (b'{"text": "a"}', "not a stream of events"),
+        (b'{"error": "it broke"}', "it broke"),
+        (b'{"error": "it broke"}\n', "it broke"),
+        (b'data: {"error": {"message": "it broke"}}\n\n', "it broke"),
+    ],
+)
+def test_another_reply_does_not_pass_for_a_stream_of_no_events(native, body, problem):
+    with raw_http(lambda _: response(200, body)) as (address, requests):
+        got, error = until_error(native(address, protocol="v2-http").stream("m", {}))
+    assert got == []
+    assert problem in error.message()
+    assert [request.method for request in requests].count("POST") == 1
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,9 @@ def findings(protocols, reply):
 @pytest.mark.parametrize(("status", "words", "outcome"), WORDS)
 def test_what_the_words_of_a_proxy_mean(status, words, outcome):
     over_http = verdicts(OVER_HTTP, Reply(status, words.encode()))
-    assert (over_http.outcome, over_http.may_have_run) == (outcome, False)
-    assert verdicts(OVER_GRPC, Reply(ENVOY_CODES.get(status, "UNAVAILABLE"), message=words)).outcome is outcome
+    over_grpc = verdicts(OVER_GRPC, Reply(ENVOY_CODES.get(status, "UNAVAILABLE"), message=words))
+    for verdict in (over_http, over_grpc):
+        assert (verdict.outcome, verdict.may_have_run) == (outcome, outcome is not Outcome.LOST)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,8 @@ def test_what_the_words_of_a_proxy_mean(status, words, outcome):
         ("502", Outcome.LOST, False),
         ("504", Outcome.LOST, False),
         ("503", Outcome.NOT_READY, True),
-        ("429", Outcome.BUSY, False),
+        ("429", Outcome.BUSY, True),
+        ("408", Outcome.LOST, False),
         ("404", Outcome.CALLER_ERROR, False),
     ],
 )
@@ -143,7 +145,8 @@ JAVA = "\norg.pytorch.serve.http.InternalServerException"
     ],
 )
 def test_what_modelmesh_wraps(method, code, words, outcome):
-    assert verdicts(OVER_GRPC, Reply(code, message=f"{method}: {code}: {words}")).outcome is outcome
+    reply = Reply(code, message=f"{method}: {code}: {words}")
+    assert {protocol.classify(CALL, None, reply).outcome for protocol in OVER_GRPC} == {outcome}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def layout(descriptor):
 
 
 def test_every_v2_message_is_laid_out_as_tritons():
-    assert {"ModelInferRequest", "ModelStreamInferResponse", "ModelMetadataResponse", "ModelReadyRequest"} <= set(V2)
+    assert {"ModelInferRequest", "ModelStreamInferResponse", "ModelMetadataRequest", "ModelReadyRequest"} <= set(V2)
     for name in V2:
         assert layout(getattr(messages, name).DESCRIPTOR) == layout(getattr(service_pb2, name).DESCRIPTOR), name
 

@@ -14,9 +14,11 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -112,6 +114,18 @@ def locks_held():
     done.set()
     for kind in kinds.SYNC:
         use(kind)
+
+
+def reused_numbers():
+    """gRPC may still write to the descriptors that it closes in a child, so nothing else must get their numbers."""
+    calls(new("grpc"))
+    taken = {int(path.name) for path in Path("/dev/fd").iterdir() if path.is_socket()}
+
+    def child():
+        opened = [socket.socket() for _ in taken]
+        assert taken and not taken & {each.fileno() for each in opened}
+
+    in_child(child)
 
 
 def in_thread(work):

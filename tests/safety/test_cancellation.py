@@ -10,6 +10,7 @@ from functools import partial
 from random import Random
 
 import anyio
+import grpc.aio
 import pytest
 import tenacity
 
@@ -196,6 +197,10 @@ def test_nothing_is_left_of_a_call_wherever_it_is_cancelled(kind, way, events, m
         await until(lambda: not any(port._connections for each in fleet for port in each._ports), "no socket is open")
 
     async def run(fleet):
+        # grpc.aio hands the next loop what was left of an earlier test's, and logs an error as it does.
+        async with grpc.aio.insecure_channel(fleet[0].address) as channel:
+            await channel.unary_unary("/inference.GRPCInferenceService/ServerLive")(b"")
+        caplog.clear()
         await main(fleet)
         await nothing_left(fleet)
 

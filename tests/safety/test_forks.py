@@ -41,7 +41,9 @@ def fleet():
         released.set()
 
 
-@pytest.mark.parametrize("scene", ["pool", "locks_held", "calls_in_flight", "under_gevent", "stream", "event_loop"])
+@pytest.mark.parametrize(
+    "scene", ["pool", "locks_held", "calls_in_flight", "under_gevent", "stream", "event_loop", "reused_numbers"]
+)
 def test_a_program_that_forks(fleet, scene):
     command = [sys.executable, "-W", "ignore:This process", "-m", "tests.safety.forking", scene]
     environment = {**os.environ, "GRPC_VERBOSITY": "ERROR"}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import grpc.aio
 import pytest
 
+from resilient_infer._conditions import TaskCondition
 from resilient_infer._transport import grpc_feed
 from resilient_infer._transport.grpc import AsyncGrpcConnection, GrpcMessage
 from resilient_infer._transport.grpc_duplex import TaskDuplex
@@ -29,7 +30,8 @@ async def feed(connection):
 async def duplex(connection):
     loop = SimpleNamespace(spawn=asyncio.ensure_future, post=asyncio.get_running_loop().call_soon)
     ended = asyncio.Event()
-    TaskDuplex(loop, lambda: connection, MESSAGE, (), SimpleNamespace(ended=lambda _: ended.set()))
+    listener = SimpleNamespace(ended=lambda _: ended.set())
+    TaskDuplex(loop, lambda: connection, MESSAGE, (), listener, TaskCondition(loop.post), lambda: True)
     await ended.wait()
 
 

@@ -11,22 +11,7 @@
 # Serving again with the same STATE_DIR keeps the objects, the CA and the tokens.
 #
 # No controllers or kubelets run, so tests write EndpointSlices themselves.
-set -euo pipefail
-
-die() { echo "kube.sh: $*" >&2; exit 1; }
-
-installed() { [[ -x $1/bin/etcd && -x $1/bin/kube-apiserver && -x $1/bin/kubectl ]]; }
-
-do_install() {
-    local dir verb=create
-    dir=$(realpath -m "$1")
-    installed "$dir" && return
-    command -v micromamba >/dev/null || die "micromamba is needed to install the programs"
-    [[ -d $dir/conda-meta ]] && verb=install
-    micromamba "$verb" --yes --quiet --prefix "$dir" --override-channels --channel conda-forge \
-        'kubernetes-server=1.34' 'kubernetes-client=1.34' 'etcd=3.4'
-    installed "$dir" || die "programs are missing from $dir/bin after installing"
-}
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
 
 # Python 3.13 and later verify certificates strictly, hence the explicit key usages.
 make_secrets() (
@@ -62,7 +47,7 @@ stop_children() {
 
 do_serve() {
     local bin=$1/bin port=$3
-    installed "$1" || die "run 'kube.sh install $1' first"
+    [[ -x $bin/kube-apiserver ]] || die "run 'kube.sh install $1' first"
     mkdir -p "$2"
     state=$(realpath "$2")
     rm -f "$state/kubeconfig"
@@ -126,7 +111,7 @@ YAML
 }
 
 case "${1:-}:$#" in
-    install:2) do_install "$2" ;;
+    install:2) install_once "$2" bin/kube-apiserver conda_packages ;;
     serve:[6-9]) do_serve "${@:2}" ;;
     *) die "usage: kube.sh install DIR | kube.sh serve DIR STATE_DIR API_PORT ETCD_PORT ETCD_PEER_PORT [flags...]" ;;
 esac

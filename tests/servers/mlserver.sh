@@ -10,8 +10,7 @@
 #   WORKERS    how many processes run the models; with none, the server does
 source "$(dirname "${BASH_SOURCE[0]}")/python_server.sh"
 
-# MLServer 1.7.1 needs Python below 3.13, and does not start reliably with a later uvloop.
-install() { install_packages "$1" mlserver==1.7.1 'uvloop<0.22'; }
+install() { install_packages "$1"; }
 
 serve() {
     [ $# -eq 3 ] || die "usage: serve DIR HTTP_PORT GRPC_PORT"

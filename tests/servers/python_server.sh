@@ -1,26 +1,8 @@
 # What the scripts of the servers that come as Python packages share. They source it.
-set -euo pipefail
-models=$(cd "$(dirname "${BASH_SOURCE[0]}")/models" && pwd)
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
+models=$servers/models
 
-die() { echo "$(basename "$0"): $*" >&2; exit 1; }
-
-# install_packages DIR REQUIREMENT..., with the interpreter that triton.sh uses
-install_packages() {
-    local dir=$1 python=${TRITON_PYTHON:-python3.11}
-    shift
-    if [ "$(cat "$dir/.installed" 2>/dev/null)" = "$* $python" ] && [ -x "$dir/venv/bin/python" ]; then
-        return
-    fi
-    rm -rf "$dir/.installed" "$dir/venv"
-    # Most of what is installed is never imported, so only the first start compiles anything.
-    # pip is the fallback also where only its own settings lead to an index.
-    if ! { uv venv --quiet --no-project --python "$python" "$dir/venv" &&
-        uv pip install --quiet --python "$dir/venv/bin/python" "$@"; } 2>/dev/null; then
-        "$python" -m venv --clear "$dir/venv"
-        "$dir/venv/bin/python" -m pip install --quiet --no-compile "$@"
-    fi
-    echo "$* $python" >"$dir/.installed"
-}
+install_packages() { install_once "$1" venv/bin/python python_packages; }
 
 main() {
     case ${1:-} in

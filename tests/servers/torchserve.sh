@@ -14,7 +14,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/python_server.sh"
 
 install() {
     command -v java >/dev/null || die "java is not installed"
-    install_packages "$1" torchserve==0.12.0 pyyaml # the worker imports yaml, which the package does not declare
+    install_packages "$1"
 }
 
 serve() {

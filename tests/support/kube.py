@@ -26,7 +26,7 @@ _numbers = itertools.count(1)
 def isolate(monkeypatch, folder):
     """Hides the machine's own credentials and proxies."""
     for name in list(os.environ):
-        if name.startswith("KUBE") or name.lower().endswith("_proxy"):
+        if name.startswith("KUBE") or name == "POD_NAMESPACE" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(folder / "home"))
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", folder / "serviceaccount")
@@ -43,6 +43,12 @@ def kubeconfig(cluster, user, **context):
         "clusters": [{"name": "test", "cluster": cluster}],
         "users": [{"name": "test", "user": user}],
     }
+
+
+def oidc(token):
+    """A user whose issuer is never asked."""
+    settings = {"id-token": token, "client-id": "tests", "idp-issuer-url": "https://127.0.0.1:1"}
+    return {"auth-provider": {"name": "oidc", "config": settings}}
 
 
 def replace_file(path, text):
@@ -78,6 +84,7 @@ class ApiServer:
         self._ports = [reserved.getsockname()[1] for reserved in self._reserved]
         self.port = self._ports[0]
         self.url, self.authority = f"https://127.0.0.1:{self.port}", folder / "ca.crt"
+        self.kubectl = [self._installation / "bin/kubectl", "--cache-dir", folder / "cache"]
         self._process = None
 
     def start(self):

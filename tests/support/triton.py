@@ -35,6 +35,7 @@ class Triton:
         self._regions = f"resilient_infer_test_{uuid.uuid4().hex}"
         self.process = None
         self.damaged = False
+        self.environment = {}  # for the next start
 
     def start(self):
         command = [
@@ -44,7 +45,7 @@ class Triton:
             f"--backend-config=python,shm-region-prefix-name={self._regions}",
             *self._flags,
         ]
-        environment = {**os.environ, "REPLICA_NAME": self.name, "SLEEPY_LOG": str(self._events)}
+        environment = {**os.environ, "REPLICA_NAME": self.name, "SLEEPY_LOG": str(self._events), **self.environment}
         with self._output.open("ab") as output:
             self.process = subprocess.Popen(
                 command, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -60,6 +61,9 @@ class Triton:
 
         wait_until(ready, f"{self.name} is ready", timeout=120)
         return self
+
+    def output(self):
+        return self._output.read_text()
 
     def owns(self, address):
         return address in (self.address, self.http_address)
@@ -109,6 +113,10 @@ class Triton:
     def seen(self, event):
         """The ids of the requests that the sleepy model has "started", "finished" or seen "cancelled"."""
         return [request for what, request in self._lines() if what == event and request not in self._forgotten]
+
+    def count(self, event):
+        """Unlike `seen`, this counts requests whose id an earlier test has used."""
+        return sum(what == event for what, _ in self._lines())
 
     def forget(self):
         """Also what is yet to happen to the requests so far, such as a loser of an earlier test being cancelled."""

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from resilient_infer import InferenceError, Outcome
 from resilient_infer._runtime import registry
@@ -15,6 +16,7 @@ from resilient_infer.events import ReplicaChanged
 
 from ..support.clients import KINDS, Clients
 from ..support.load import Load
+from ..support.registries import own_registry
 from ..support.triton import restore
 from ..support.waiting import all_leftovers, wait_until
 
@@ -67,7 +69,30 @@ def taken_out(events, replica):
 # A sync client blocks in calls as short as the first, and can race copies of the others.
 @pytest.mark.parametrize(("callers", "delay_ms"), [(1, 0), pytest.param(50, 20, marks=pytest.mark.alone)])
 @pytest.mark.parametrize("harm", ["freeze", "kill_stubs"])
-def test_a_broken_replica_fails_no_call(replicas, clients, events, harm, callers, delay_ms, record_property):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_broken_replica_fails_no_call(replicas, kind, events, harm, callers, delay_ms, record_property):
+    for _ in range(5):
+        logged = len(replicas[0].output())
+        with own_registry(), Clients(kind) as clients:
+            slowest = break_one_under_load(replicas, clients, events, harm, callers, delay_ms)
+        assert not any(taken_out(events, replica) for replica in replicas[1:])
+        assert slowest[0] < 3  # the sync HTTP client has no deadline that would enforce it
+        record_property("slowest call", max(slowest))
+        if harm == "freeze":
+            return
+        with Clients("grpc") as clients, contextlib.suppress(InferenceServerException):
+            assert clients.stock(replicas[:1]).is_model_ready("sleepy")
+            return
+        # Triton 2.51 sometimes aborts when its stubs are killed under load. No call may fail then either, but the
+        # fault to be shown is a broken replica that still says it is ready, so the run is repeated.
+        assert "boost::interprocess::lock_exception" in replicas[0].output()[logged:]
+        restore(replicas)
+        events.clear()
+    pytest.fail("Triton aborted in every run")
+
+
+def break_one_under_load(replicas, clients, events, harm, callers, delay_ms):
+    """Returns the slowest call with a deadline, and the slowest without."""
     with contextlib.ExitStack() as stack:
         loads = []
         for deadline in (3, None):
@@ -80,12 +105,7 @@ def test_a_broken_replica_fails_no_call(replicas, clients, events, harm, callers
         wait_until(lambda: len(taken_out(events, replicas[0])) >= len(registry.current.hubs()), "it is taken out")
         for load in loads:
             load.wait_for(300)
-        if harm == "kill_stubs":
-            assert clients.stock(replicas[:1]).is_model_ready("sleepy")
-    assert not any(taken_out(events, replica) for replica in replicas[1:])
-    slowest = [max(ended - began for began, ended, _ in load.answers) for load in loads]
-    assert slowest[0] < 3  # the sync HTTP client has no deadline that would enforce it
-    record_property("slowest call", max(slowest))
+    return [max(ended - began for began, ended, _ in load.answers) for load in loads]
 
 
 def test_a_replica_that_is_frozen_before_the_first_call(replicas, clients):

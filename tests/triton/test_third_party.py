@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ..support.environments import make_environment
+from ..support.installing import SERVERS
 from ..support.triton import restore
 
 pytestmark = [pytest.mark.triton, pytest.mark.install, pytest.mark.timeout(900)]
@@ -15,7 +16,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    requirements = [f"{HERE.parent.parent}[http]", "nvidia-pytriton==0.7.0", "tritony==0.0.23"]
+    requirements = [f"{HERE.parent.parent}[http]", "--requirement", SERVERS / "pins/third_party.txt"]
     return make_environment(tmp_path_factory.mktemp("third_party") / "venv", sys.executable, requirements)
 
 

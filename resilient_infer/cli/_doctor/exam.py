@@ -13,12 +13,12 @@ from ..._core.terms import CallSpec, Kind, Route
 from ..._native.codec import Codec, Encoded
 from ..._native.tensors import Malformed
 from ..._native.tls import Tls
-from ..._native.v2_grpc import parse
+from ..._native.v2_grpc_messages import parse
 from ..._protocols import messages
 from ..._protocols.base import ServerProtocol
 from ..._protocols.http_status import error_text, json_object
 from ..._protocols.native import PROTOCOLS
-from ..._protocols.v2 import V2Http
+from ..._protocols.v2 import V2Http, name_and_version
 from ..._records import Outcome
 from ..._runtime.flight import time_until
 from ..._runtime.session import Session
@@ -153,7 +153,7 @@ class _Visit:
         else:
             info = None if self._exam.is_grpc else json_object(self._ask(HttpMessage("OPTIONS", ""))).get("info")
             about = {"name": "torchserve", "version": info.get("version") if isinstance(info, dict) else ""}
-        self._result.server, self._result.version = str(about.get("name") or ""), str(about.get("version") or "")
+        self._result.server, self._result.version = name_and_version(about)
 
     def _versions(self) -> list[str]:
         if not self._exam.protocol.startswith("v2"):

@@ -15,6 +15,7 @@ class Identity:
     token: str = ""
     certificate: bytes = b""
     key: bytes = b""
+    scheme: str = "Bearer"  # of the token
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -33,7 +34,7 @@ class Plugin:
 class Access:
     origin: str  # for messages
     server: str
-    namespace: str
+    namespace: str  # empty unless a kubeconfig names one
     identity: Identity | Plugin
     context: str = ""  # empty in a pod
     authority: bytes = b""  # empty for the system's
@@ -41,6 +42,7 @@ class Access:
     server_name: str = ""
     proxy: str = ""
     headers: tuple[tuple[str, str], ...] = ()
+    advice: str = ""  # for when the server rejects the identity
 
 
 def read_file(path: Path, what: str) -> bytes:

@@ -16,7 +16,7 @@ import httpx
 from . import KubeService
 from .access import Access, Identity
 from .credentials import Credentials
-from .problems import Forbidden, Problem, Refusal, Unauthorized
+from .problems import Forbidden, Problem, Refusal, Throttled, Unauthorized
 from .route import proxy_for, tls_context
 
 CONNECT_TIMEOUT = 5.0  # also the longest that an interruption takes, since connecting cannot be cut short
@@ -61,6 +61,8 @@ class Api:
     def _request(self, query: dict[str, str], read_timeout: float) -> Iterator[httpx.Response]:
         access = self._credentials.access()
         self.namespace = self._target.namespace or access.namespace
+        if self.namespace in (".", ".."):  # quoting leaves these, and the path would lead to every namespace
+            raise Refusal(f"the namespace of {access.origin} cannot be {self.namespace!r}")
         path = f"/apis/discovery.k8s.io/v1/namespaces/{quote(self.namespace, safe='')}/endpointslices"
         query = {"labelSelector": f"kubernetes.io/service-name={self._target.service}", **query}
         timeout = httpx.Timeout(CONNECT_TIMEOUT, read=read_timeout)
@@ -98,10 +100,11 @@ class Api:
         self._token = identity.token
         headers = [("Accept", "application/json"), ("User-Agent", "resilient-infer"), *access.headers]
         if identity.token:
-            headers.append(("Authorization", f"Bearer {identity.token}"))
+            headers.append(("Authorization", f"{identity.scheme} {identity.token}"))
+        encoded = httpx.Headers(headers, encoding="utf-8")  # the names of users need not be ASCII
         context, proxy = tls_context(access, identity), proxy_for(access, url.scheme, url.host)
         try:
-            return httpx.Client(base_url=url, headers=headers, verify=context, proxy=proxy, trust_env=False)
+            return httpx.Client(base_url=url, headers=encoded, verify=context, proxy=proxy, trust_env=False)
         except ImportError:
             raise Refusal(f"the SOCKS proxy of {access.origin} needs `pip install httpx[socks]`") from None
         except (httpx.InvalidURL, ValueError):  # which would quote the proxy's password
@@ -130,12 +133,16 @@ class Api:
         summary = f"{self._server} answered {code}: {message}"
         if code == httpx.codes.UNAUTHORIZED:
             self._credentials.rejected()
-            return Unauthorized(f"{summary}. The credentials of {access.origin} are missing, wrong or expired")
+            cause = f"The credentials of {access.origin} are missing, wrong or expired"
+            return Unauthorized(". ".join(filter(None, (summary, cause, access.advice))))
         if code == httpx.codes.FORBIDDEN:
             return Forbidden(summary, message, self.namespace)
         if code == httpx.codes.NOT_FOUND:  # an unknown service or namespace is an empty list
             return Refusal(f"{summary}. Check the server of {access.origin}, which must be Kubernetes 1.21 or later")
-        return Refusal(summary) if code == httpx.codes.BAD_REQUEST else Problem(summary)
+        if code == httpx.codes.BAD_REQUEST:
+            return Refusal(summary)
+        seconds = response.headers.get("Retry-After", "")  # the API server never gives a date
+        return Throttled(summary, float(seconds)) if seconds.isdecimal() else Problem(summary)
 
     def _decode(self, body: bytes, key: str) -> dict[str, Any]:
         with contextlib.suppress(ValueError):

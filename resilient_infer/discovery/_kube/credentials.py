@@ -26,7 +26,7 @@ class Credentials:
 
     def access(self) -> Access:
         access = self._find()
-        return replace(access, namespace=self._namespace or access.namespace)
+        return replace(access, namespace=self._namespace or access.namespace or _own_namespace())
 
     def _find(self) -> Access:
         """In the order of most controllers: KUBECONFIG, the pod's service account, ~/.kube/config."""
@@ -34,12 +34,12 @@ class Credentials:
             if found := [path for path in listed if os.path.exists(path)]:
                 return read_kubeconfig(found, self._context)
             raise Refusal(f"KUBECONFIG names no file that exists: {os.environ['KUBECONFIG']}")
-        host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
-        if host and os.path.exists(token):
-            return _in_cluster(host)
+        if _is_pod():
+            return _in_cluster()
         if os.path.exists(default := os.path.expanduser(os.path.join("~", ".kube", "config"))):
             return read_kubeconfig([Path(default)], self._context)
-        if host:
+        if os.environ.get("KUBERNETES_SERVICE_HOST"):
+            token = SERVICE_ACCOUNT / "token"
             raise Refusal(f"this pod has no service account token at {token}: set automountServiceAccountToken: true")
         raise Refusal(
             f"no Kubernetes credentials: this is not a pod, KUBECONFIG is not set and {default} does not exist"
@@ -62,15 +62,29 @@ class Credentials:
         self._issued = None
 
 
-def _in_cluster(host: str) -> Access:
-    origin = "the pod's service account"
+def _is_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST")) and os.path.exists(SERVICE_ACCOUNT / "token")
+
+
+def _own_namespace() -> str:
+    """As in kubectl, a pod's own also applies to a kubeconfig that names none."""
+    if not _is_pod():
+        return "default"
+    if named := os.environ.get("POD_NAMESPACE", "").strip():
+        return named
+    file = SERVICE_ACCOUNT / "namespace"  # a projected volume may leave it out
+    return read_line(file, "the pod's namespace") if os.path.exists(file) else "default"
+
+
+def _in_cluster() -> Access:
+    origin, host = "the pod's service account", os.environ["KUBERNETES_SERVICE_HOST"]
     port = os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     if not port.isdecimal():
         raise Refusal(f"KUBERNETES_SERVICE_PORT must be a number, not {port!r}")
     return Access(
         origin=origin,
         server=f"https://{join_address(host, int(port))}",
-        namespace=read_line(SERVICE_ACCOUNT / "namespace", f"the namespace of {origin}"),
+        namespace="",
         identity=Identity(checked_token(read_line(SERVICE_ACCOUNT / "token", f"the token of {origin}"), origin)),
         authority=read_file(SERVICE_ACCOUNT / "ca.crt", f"the certificate authority of {origin}"),
     )

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import base64
-import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from .access import Access, Identity, Plugin, checked_token, read_file, read_line
+from .document import read_document
 from .problems import Refusal
 
 T = TypeVar("T")
 
 _PLUGIN_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _PLUGIN_EXTENSION = "client.authentication.k8s.io/exec"
+# Renewing it here could use up the refresh token, and kubectl would be logged out unless we rewrote its file.
+_OIDC_ADVICE = "This client does not renew an OIDC id-token: any kubectl command renews it, or use an exec plugin"
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
 
 
@@ -53,11 +57,14 @@ class _Section:
             raise Refusal(f"{self}: each item of {key} must be {_KINDS[kind]}")
         return items
 
+    def section(self, key: str) -> _Section:
+        return _Section(self.get(key, dict), f"the {key} of {self.label}", self.file)
+
     def sections(self, key: str) -> list[_Section]:
         return [_Section(item, f"an item of {key}", self.file) for item in self.items(key, dict)]
 
     def path(self, key: str) -> Path:
-        return self.file.parent / self.text(key)
+        return Path(os.path.normpath(self.file.parent / self.text(key)))  # to kubectl, ".." does not follow links
 
     def content(self, key: str) -> bytes:
         """Of `key`-data, or else of the file that `key` names."""
@@ -71,22 +78,23 @@ class _Section:
 
 def read_kubeconfig(paths: Sequence[Path], context_name: str = "") -> Access:
     """The first file to set the current context, or to define a name, wins."""
-    files = [_parse(path.absolute()) for path in paths]
+    files = [_Section(read_document(path), "", path) for path in map(Path.absolute, paths)]
     name = context_name or next(filter(None, (file.text("current-context") for file in files)), "")
     if not name:
         raise Refusal(f"{_describe(files)} has no current-context: choose one with `kubectl config use-context`")
     context = _find(files, "context", name)
     cluster = _find(files, "cluster", context.required("cluster"))
-    user = _find(files, "user", context.text("user")) if context.text("user") else _Section({}, "", context.file)
+    server, user = cluster.required("server").strip(), _user(files, context, cluster)
 
     authority, is_insecure = cluster.content("certificate-authority"), cluster.get("insecure-skip-tls-verify", bool)
     if authority and is_insecure:
         raise Refusal(f"{cluster} has both a certificate-authority and insecure-skip-tls-verify")
-    server = cluster.required("server").strip()
+    if "://" not in server:  # plain HTTP is for `kubectl proxy`, which needs neither a user nor an authority
+        server = f"{'https' if user.fields or authority or is_insecure else 'http'}://{server}"
     return Access(
         origin=str(context),
-        server=server if "://" in server else f"https://{server}",
-        namespace=context.text("namespace") or "default",
+        server=server,
+        namespace=context.text("namespace"),
         identity=_identity(user, cluster),
         context=name,
         authority=authority,
@@ -94,61 +102,72 @@ def read_kubeconfig(paths: Sequence[Path], context_name: str = "") -> Access:
         server_name=cluster.text("tls-server-name"),
         proxy=cluster.text("proxy-url"),
         headers=_impersonation(user),
+        advice=_OIDC_ADVICE if user.get("auth-provider", dict) else "",
     )
-
-
-def _parse(path: Path) -> _Section:
-    import yaml
-
-    content = read_file(path, "the kubeconfig")
-    try:
-        try:
-            fields = json.loads(content)  # which may be indented with tabs, unlike YAML
-        except ValueError:
-            fields = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (yaml.YAMLError, ValueError) as error:  # its text quotes the file
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else f": {_reason(error)}"
-        raise Refusal(f"the kubeconfig {path} is not valid YAML{where}") from None
-    if not isinstance(fields, dict | None):
-        raise Refusal(f"the kubeconfig {path} must be a mapping, with clusters, contexts and users")
-    return _Section(fields or {}, "", path)
-
-
-def _reason(error: Exception) -> str:
-    if position := getattr(error, "position", None):
-        return f"byte {position} is not UTF-8 text"
-    return "it is not UTF-8 text, or has a malformed value"
 
 
 def _describe(files: list[_Section]) -> str:
     return "the kubeconfig " + os.pathsep.join(str(file.file) for file in files)
 
 
-def _find(files: list[_Section], kind: str, name: str) -> _Section:
+def _look_up(files: list[_Section], kind: str, name: str) -> _Section | None:
     for file in files:
         found = [entry for entry in file.sections(f"{kind}s") if entry.fields.get("name") == name]
         if len(found) > 1:
             raise Refusal(f"{file} defines the {kind} {name!r} more than once")
         if found:
             return _Section(found[0].get(kind, dict), f"the {kind} {name!r}", file.file)
+    return None
+
+
+def _find(files: list[_Section], kind: str, name: str) -> _Section:
+    if found := _look_up(files, kind, name):
+        return found
     raise Refusal(f"{_describe(files)} has no {kind} named {name!r}")
 
 
+def _user(files: list[_Section], context: _Section, cluster: _Section) -> _Section:
+    """Only TLS carries credentials, so without it the user need not be defined."""
+    name = context.text("user")
+    if name and cluster.text("server").startswith("https://"):
+        return _find(files, "user", name)
+    return _look_up(files, "user", name) or _Section({}, "", context.file)
+
+
 def _identity(user: _Section, cluster: _Section) -> Identity | Plugin:
-    token = read_line(user.path("tokenFile"), f"the tokenFile of {user}") if user.text("tokenFile") else ""
-    token = checked_token(token or user.text("token"), str(user))
+    token = checked_token(_token(user) or _id_token(user), str(user))
     certificate, key = user.content("client-certificate"), user.content("client-key")
     if certificate and not key:
         raise Refusal(f"{user} has a client-certificate and no client-key")
+    if user.text("username") and not token:
+        login = f"{user.text('username')}:{user.text('password')}".encode()
+        return Identity(base64.b64encode(login).decode(), certificate, key, scheme="Basic")
     if token or certificate:
         return Identity(token, certificate, key)
     if plugin := user.get("exec", dict):
         return _plugin(_Section(plugin, f"the exec plugin of {user.label}", user.file), cluster)
-    for retired in ("auth-provider", "username"):
-        if user.fields.get(retired):
-            raise Refusal(f"{user}: {retired} is not supported; use a token, a client certificate or an exec plugin")
+    if user.get("auth-provider", dict):
+        provider = user.section("auth-provider")
+        if provider.text("name") == "oidc":
+            raise Refusal(f"{provider} has no id-token. {_OIDC_ADVICE}")
+        raise Refusal(f"{provider} is not oidc, the only one that kubectl still has: use an exec plugin")
     return Identity()
+
+
+def _token(user: _Section) -> str:
+    """The file's, which may be newer than the one beside it."""
+    if user.text("tokenFile"):
+        try:
+            return read_line(user.path("tokenFile"), f"the tokenFile of {user}")
+        except Refusal:
+            if not user.text("token"):
+                raise
+    return user.text("token")
+
+
+def _id_token(user: _Section) -> str:
+    provider = user.section("auth-provider")
+    return provider.section("config").text("id-token") if provider.text("name") == "oidc" else ""
 
 
 def _plugin(plugin: _Section, cluster: _Section) -> Plugin:
@@ -181,4 +200,9 @@ def _cluster_info(cluster: _Section) -> dict[str, Any]:
 def _impersonation(user: _Section) -> tuple[tuple[str, str], ...]:
     headers = [("Impersonate-User", user.text("as")), ("Impersonate-Uid", user.text("as-uid"))]
     headers += [("Impersonate-Group", group) for group in user.items("as-groups", str)]
-    return tuple((name, value) for name, value in headers if value)
+    extra = user.section("as-user-extra")
+    for key in extra.fields:
+        headers += [(f"Impersonate-Extra-{quote(str(key), safe='')}", value) for value in extra.items(key, str)]
+    if any(re.search(r"[\x00-\x1f\x7f]", value) for _, value in headers):
+        raise Refusal(f"{user} impersonates a name with a line break, or another character that a header cannot hold")
+    return tuple((name, value.strip()) for name, value in headers if value)

@@ -28,6 +28,14 @@ class Problem(Exception):
     """One that may pass by itself."""
 
 
+class Throttled(Problem):
+    """The server has said how long to stay away."""
+
+    def __init__(self, summary: str, seconds: float) -> None:
+        super().__init__(summary)
+        self.seconds = seconds
+
+
 class Refusal(Problem):
     """One of configuration."""
 

@@ -16,7 +16,7 @@ from .._source import Publish
 from . import KubeService
 from .api import Api
 from .credentials import Credentials
-from .problems import Forbidden, Problem, Refusal, Unauthorized
+from .problems import Forbidden, Problem, Refusal, Throttled, Unauthorized
 from .slices import Slice, merge, read_slice
 
 _log = logging.getLogger("resilient_infer")
@@ -29,6 +29,7 @@ REFUSAL_GRACE = 10.0
 # Every client of a restarted API server comes back at once, hence the jitter.
 AFTER_FAILURE = tenacity.wait_random_exponential(multiplier=0.2, max=4.0)
 AFTER_REFUSAL = tenacity.wait_random(3.0, 6.0)  # a person has to act first
+MAX_THROTTLE = 60.0  # the list of pods ages meanwhile, so a proxy that asks for an hour does not get it
 
 
 class SliceSource:
@@ -149,11 +150,13 @@ class _Watch:
     def _delay(self, state: tenacity.RetryCallState) -> float:
         if _deserves_fresh_credentials(state):
             return 0.0
-        if not isinstance(_error(state), Refusal):
+        error = _error(state)
+        if not isinstance(error, Refusal):
             self._refused_since = None
         elif self._refused_since is None:
             self._refused_since = monotonic()
-        return AFTER_REFUSAL(state) if self._is_refused() else AFTER_FAILURE(state)
+        asked = min(error.seconds, MAX_THROTTLE) if isinstance(error, Throttled) else 0.0
+        return asked + (AFTER_REFUSAL(state) if self._is_refused() else AFTER_FAILURE(state))
 
     def _report(self, state: tenacity.RetryCallState) -> None:
         if _deserves_fresh_credentials(state):

@@ -2,7 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-if not TYPE_CHECKING:  # a checker would take stock's classes for the ones that replace them below
+if TYPE_CHECKING:  # with the star, a checker would see nothing, or stock's classes in place of ours
+    from tritonclient.grpc.aio import (
+        InferenceServerClientBase as InferenceServerClientBase,
+        raise_error as raise_error,
+        raise_error_grpc as raise_error_grpc,
+    )
+else:
     from tritonclient.grpc.aio import *  # noqa: F403
 
 from ... import _patch

@@ -9,18 +9,27 @@ from typing import Any
 
 import grpc.aio
 
+from ..._conditions import TaskCondition
 from ..._records import Reason
+from ..._runtime.loop_pool import LoopPool
+from ..._runtime.stream_inbox import Inbox
 from ..._runtime.stream_legs import Leg
-from ..._runtime.streams import Delivery
+from ..._runtime.stream_order import Delivery
+from ..._runtime.streams import Stream
 from ..._transport.base import Duplex, Headers, Reply
+from ..._transport.grpc import GrpcMessage
 from ..._transport.grpc_duplex import TaskDuplex
 from .._endings import AioRpc, Concluded
 from .._requests import Method
 from .._result import InferResult
-from .._stream_codec import StreamCall, result_and_error
+from .._stream_codec import StreamCall, result_and_error, submit
 
-# Each is kept until it is answered, so that it can be sent again. An endless source must not outrun that.
-MAX_UNANSWERED = 4096
+# Each request is kept until it is answered, so that it can be sent again. Triton reads without limit, so flow control
+# alone would let an endless source outrun that.
+MAX_UNANSWERED, MAX_UNANSWERED_BYTES = 4096, 256 << 20
+# A model may answer none until it has them all, and a caller may read none until it has sent them all. So the limits
+# are raised by as much again each time that this long passes without an answer.
+RAISE_LIMITS_AFTER = 1.0
 
 
 class Responses(StreamCall):
@@ -28,39 +37,17 @@ class Responses(StreamCall):
 
     def __init__(self, method: Method, requests: AsyncIterable[Any] | Iterable[Any], **options: Any) -> None:
         super().__init__(method, **options)
-        self._pool = method.session.hub.loop_pool()
-        self._inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        self._progress = asyncio.Event()
-        self._open(self._open_leg, partial(self._pool.post, self._arrived))
-        self._writer = self._pool.spawn(self._write(requests))
+        pool = method.session.hub.loop_pool()
+        self._condition = condition = TaskCondition(pool.post)
+        inbox = Inbox(condition.notify)
+        self._open(partial(_open_leg, pool, self._message, condition, inbox), inbox)
+        writer = pool.spawn(_Writer(self._stream, condition).write(requests))
+        pool.spawn(_cancel_at_end(writer, condition, inbox))
 
-    def _open_leg(self, leg: Leg, headers: Headers) -> Duplex:
-        def connect() -> object:
-            leg.slot = self._pool.acquire(leg, leg.route)
-            return leg.slot.connection
-
-        return TaskDuplex(self._pool, connect, self._message, headers, leg)
-
-    def _arrived(self, delivery: Delivery) -> None:
-        self._inbox.put_nowait(delivery)
-        self._progress.set()
-        if delivery.context is None:
-            self._writer.cancel()
-
-    async def _write(self, requests: AsyncIterable[Any] | Iterable[Any]) -> None:
-        try:
-            async for request in requests if isinstance(requests, AsyncIterable) else _iterate(requests):
-                self._submit(request)
-                await asyncio.sleep(0)
-                while len(self._stream) >= MAX_UNANSWERED:
-                    self._progress.clear()
-                    await self._progress.wait()
-        except Exception as error:
-            self._stream.cancel(Reason.CALLER_ERROR, Reply("", raised=error))
-        except asyncio.CancelledError:
-            self._stream.cancel()
-            raise
-        self._stream.finish()
+    async def _take(self) -> Delivery:
+        while (delivery := self._inbox.take()) is None:
+            await self._condition.wait_for(self._inbox.has_news)
+        return delivery
 
     def __aiter__(self) -> Responses:
         return self
@@ -73,13 +60,12 @@ class Responses(StreamCall):
 
     async def read(self) -> Any:
         try:
-            while (delivery := await self._inbox.get()).context is not None:
+            while (delivery := await self._take()).context is not None:
                 if (response := self._response(delivery)) is not None:
                     return response
         except asyncio.CancelledError:
             self.cancel()
             raise
-        self._inbox.put_nowait(delivery)  # the end is for good
         if delivery.failure is None:
             return grpc.aio.EOF
         if delivery.failure.reason in (Reason.CANCELLED, Reason.CLOSED):
@@ -87,6 +73,58 @@ class Responses(StreamCall):
         concluded = Concluded(delivery.failure, None)
         concluded.raise_local_error()
         raise AioRpc(concluded)
+
+
+class _Writer:
+    def __init__(self, stream: Stream, condition: TaskCondition) -> None:
+        self._stream, self._condition = stream, condition
+        self._scale = 1  # of the limits
+
+    async def write(self, requests: AsyncIterable[Any] | Iterable[Any]) -> None:
+        try:
+            async for request in requests if isinstance(requests, AsyncIterable) else _iterate(requests):
+                submit(self._stream, request)
+                await asyncio.sleep(0)
+                await self._wait_for_room()
+        except Exception as error:
+            self._stream.cancel(Reason.CALLER_ERROR, Reply("", raised=error))
+        except asyncio.CancelledError:
+            self._stream.cancel()
+            raise
+        self._stream.finish()
+
+    async def _wait_for_room(self) -> None:
+        stream = self._stream
+        await self._condition.wait_for(stream.is_written)
+        while not self._is_within(self._scale):
+            was = len(stream)
+            if await self._condition.wait_for(partial(self._has_fewer, was), RAISE_LIMITS_AFTER):
+                self._scale = 1
+            elif not stream.awaits_replica():
+                self._scale += 1
+
+    def _has_fewer(self, than: int) -> bool:
+        return len(self._stream) < than
+
+    def _is_within(self, scale: int) -> bool:
+        return len(self._stream) < scale * MAX_UNANSWERED and self._stream.kept_bytes < scale * MAX_UNANSWERED_BYTES
+
+
+def _open_leg(
+    pool: LoopPool, message: GrpcMessage, condition: TaskCondition, inbox: Inbox, leg: Leg, headers: Headers
+) -> Duplex:
+    def connect() -> object:
+        leg.slot = pool.acquire(leg, leg.route)
+        return leg.slot.connection
+
+    return TaskDuplex(pool, connect, message, headers, leg, condition, inbox.has_room)
+
+
+async def _cancel_at_end(writer: asyncio.Task[None], condition: TaskCondition, inbox: Inbox) -> None:
+    """The writer may be waiting for the caller's next request."""
+    writer.add_done_callback(lambda _: condition.notify())
+    await condition.wait_for(lambda: inbox.end is not None or writer.done())
+    writer.cancel()
 
 
 async def _iterate(items: Iterable[Any]) -> AsyncIterator[Any]:

@@ -12,7 +12,9 @@ from .. import (
     Request as Request,
 )
 
-if not TYPE_CHECKING:  # a checker would take stock's classes for the ones that replace them below
+if TYPE_CHECKING:  # with the star, a checker would see nothing, or stock's classes in place of ours
+    from tritonclient.http.aio import InferenceServerClientBase as InferenceServerClientBase
+else:
     from tritonclient.http.aio import *  # noqa: F403
 
 from .. import InferAsyncRequest as InferAsyncRequest

@@ -5,7 +5,7 @@ when COLD_MODEL is set) is registered but not ready.
 
 v1: {"instances": [...], "delay": 0.5, "fail": "raise", "tag": "a"}
 v2: input INPUT0 comes back as OUTPUT0, with a BYTES output REPLICA; `delay`
-(seconds), `fail` ("raise" or "invalid"), `words` (for that error) and `tag` are
+(seconds), `fail` ("raise", "invalid" or one of REFUSALS), `words` (for that error) and `tag` are
 request parameters. Over gRPC, send a fractional delay as a string.
 """
 
@@ -18,7 +18,15 @@ import kserve
 import numpy as np
 import uvicorn
 from exec_log import REPLICA, execution, is_held
-from kserve.errors import InvalidInput
+from fastapi import HTTPException
+from grpc_interceptor.exceptions import ResourceExhausted
+from kserve.errors import InvalidInput, ModelNotFound, ModelNotReady
+
+REFUSALS = {
+    "not ready": lambda name, is_grpc: ModelNotReady(name),
+    "not found": lambda name, is_grpc: ModelNotFound(name),
+    "busy": lambda name, is_grpc: ResourceExhausted("quota spent") if is_grpc else HTTPException(429, "quota spent"),
+}
 
 
 def plain(value):
@@ -37,6 +45,8 @@ def options(payload):
 
 
 def reply(name, payload, given):
+    if given.get("fail") in REFUSALS:
+        raise REFUSALS[given["fail"]](name, getattr(payload, "from_grpc", False))
     if given.get("fail") == "invalid":
         raise InvalidInput(given.get("words", "input rejected on request"))
     if given.get("fail"):

@@ -6,8 +6,10 @@ import time
 from exec_log import REPLICA, execution, is_held
 from mlserver import MLModel
 from mlserver.codecs import NumpyCodec, StringCodec
-from mlserver.errors import InferenceError
+from mlserver.errors import InferenceError, MLServerError, ModelNotFound, ModelNotReady
 from mlserver.types import InferenceResponse, ResponseOutput
+
+REFUSALS = {"not ready": ModelNotReady, "not found": ModelNotFound, "busy": lambda name: MLServerError("quota", 429)}
 
 
 def echo(tensor):
@@ -29,6 +31,8 @@ class Async(MLModel):
         given = payload.parameters.model_dump() if payload.parameters else {}
         with execution(given.get("tag", "-")):
             await self.wait(float(given.get("delay", 0)))
+            if given.get("fail") in REFUSALS:
+                raise REFUSALS[given["fail"]](self.name)
             if given.get("fail") == "invalid":
                 raise InferenceError(given.get("words", "input rejected on request"))
             if given.get("fail"):

@@ -39,6 +39,7 @@ def run(request, context):
             raise RuntimeError("failed on request")
         result = {"echo": request.get("echo"), "replica": REPLICA}
         if "inputs" in request:  # Open Inference Protocol: the handler shapes the reply.
+            note("received", ascii(request["inputs"]))
             result.update(
                 id=request.get("id", ""),
                 model_name="echo",
