@@ -19,6 +19,7 @@ from .._records import Reason
 from .._runtime.flight import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import Reply
+from .._transport.http_terms import status_code
 from ..errors import InferenceError
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
@@ -92,8 +93,7 @@ class Prepared(Generic[T]):
         if self.is_grpc:
             status = None if reply.status == ANY_STATUS else f"StatusCode.{reply.status}"
             return make_error(ending, reply.message, status, reply.debug)
-        status = "200" if reply.status == "OK" else reply.status
-        return make_error(ending, error_text(reply), status if status.isdigit() else None)
+        return make_error(ending, error_text(reply), status_code(reply))
 
     def _malformed(self, problem: Malformed, ending: Ending) -> InferenceError:
         address = ending.address or (ending.attempts[-1].replica if ending.attempts else "")

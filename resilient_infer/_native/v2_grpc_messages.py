@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from .._codec import wire_format
 from .._protocols import messages
 from .._protocols.messages import V2_SERVICE
+from .._protocols.v2 import as_document
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import tensors
@@ -71,8 +72,7 @@ def set_contents(contents: Any, tensor: Tensor) -> None:
 
 
 def server_metadata(reply: Reply) -> dict[str, Any]:
-    server = parse(messages.ServerMetadataResponse, reply.body)
-    return {"name": server.name, "version": server.version, "extensions": list(server.extensions)}
+    return as_document(parse(messages.ServerMetadataResponse, reply.body))
 
 
 def model_metadata_request(model: str, version: str) -> GrpcMessage:

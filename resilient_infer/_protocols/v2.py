@@ -25,6 +25,11 @@ _REQUESTS = {
 }
 
 
+def as_document(server: Any) -> dict[str, Any]:
+    """A `ServerMetadataResponse` as the same reply is over HTTP."""
+    return {"name": server.name, "version": server.version, "extensions": list(server.extensions)}
+
+
 def name_and_version(metadata: dict[str, Any]) -> tuple[str, str]:
     """Of the server's program. Triton's `--id` changes the name that it gives, but only Triton has this extension."""
     extensions = metadata.get("extensions")
@@ -76,10 +81,9 @@ class V2Grpc(_V2, OverGrpc):
 
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         try:
-            metadata = messages.ServerMetadataResponse.FromString(reply.body if reply.status == "OK" else b"")
+            return as_document(messages.ServerMetadataResponse.FromString(reply.body if reply.status == "OK" else b""))
         except DecodeError:
             return {}
-        return {"name": metadata.name, "version": metadata.version, "extensions": list(metadata.extensions)}
 
 
 class V2Http(_V2, OverHttp):

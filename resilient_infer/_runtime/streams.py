@@ -78,7 +78,7 @@ class Stream:
         open_leg: Callable[[Leg, Headers], Duplex],
         decode: Callable[[bytes], Item],
         deliver: Callable[[Delivery], None],
-        ask_if_decoupled: Callable[[CallSpec, Callable[[bool | None], None]], None] = lambda spec, tell: tell(True),
+        ask_if_decoupled: Callable[[CallSpec, Callable[[bool | None], None]], None],
     ) -> None:
         """`open_leg` and `deliver` are called under a lock. Neither they nor `ask_if_decoupled` may block."""
         self.session, self._hub = session, session.hub
@@ -326,9 +326,9 @@ class Stream:
     # Models that are not decoupled may send their one response and then the final flag, which Triton drops.
 
     def _doubt(self, leg: Leg, sent: Sent) -> None:
-        spec, node = sent.entry.request.spec, sent.attempt.node
-        if spec.model not in self.decoupled and (spec.model, spec.version) not in leg.answers_once:
-            leg.answers_once[spec.model, spec.version] = False
+        spec, key, node = sent.entry.request.spec, sent.entry.model_and_version, sent.attempt.node
+        if spec.model not in self.decoupled and key not in leg.answers_once:
+            leg.answers_once[key] = False
             query = CallSpec(Kind.QUERY, spec.model, spec.version, address=None if node.is_fronted else node.address)
             scheduler.submit(partial(self._ask_about, leg, query), monotonic() + ASK_AFTER)
 

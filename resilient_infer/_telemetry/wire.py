@@ -10,7 +10,7 @@ from typing import Any
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
 from .._transport.base import Reply
-from .._transport.http_terms import HttpMessage, default_port, host_of, socket_path, split_address
+from .._transport.http_terms import HttpMessage, default_port, host_of, socket_path, split_address, status_code
 from . import names
 
 _HOST_AND_PORT = re.compile(r"(?P<host>\[.+\]|[^:/]+)(?::(?P<port>\d+))?")
@@ -48,8 +48,8 @@ def status_of(reply: Reply | None, *, is_http: bool) -> dict[str, Any]:
         return {}
     if not is_http:
         return {names.RPC_STATUS: reply.status, names.FORMER_RPC_STATUS: reply.status}
-    code = "200" if reply.status == "OK" else reply.status
-    return {names.HTTP_STATUS: int(code)} if code.isdigit() and not reply.is_unsent else {}
+    code = status_code(reply)
+    return {names.HTTP_STATUS: int(code)} if code and not reply.is_unsent else {}
 
 
 def error_type(reply: Reply | None, *, is_http: bool) -> str | None:

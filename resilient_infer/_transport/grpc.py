@@ -126,7 +126,7 @@ _CHECK = GrpcMessage(NO_SUCH_METHOD, b"")
 
 
 class _Channel:
-    def __init__(self, channel: Any, tls: ChannelTls | None, address: str = "") -> None:
+    def __init__(self, channel: Any, tls: ChannelTls | None, address: str) -> None:
         self.channel, self._tls, self._address = channel, tls, address
         self._methods: dict[str, Any] = {}
 

@@ -117,6 +117,12 @@ def failure(status: str, error: Exception) -> Reply:
     return Reply(status, message=str(error) or type(error).__name__, native=error)
 
 
+def status_code(reply: Reply) -> str | None:
+    """None if the reply is not the server's."""
+    code = "200" if reply.status == "OK" else reply.status
+    return code if code.isdigit() else None
+
+
 def error_reply(status: str, body: bytes, headers: Headers) -> Reply:
     """Its status stands even if its body is damaged. The names of `headers` are in lower case."""
     encoding = dict(headers).get("content-encoding", "").lower()

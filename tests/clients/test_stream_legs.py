@@ -22,7 +22,10 @@ class Wires:
     def __init__(self, url):
         session = open_session(url, False, (None, None, None), None, None, None, Policy())
         self.sent, self.delivered = {}, queue.SimpleQueue()
-        self.stream = Stream(session, tuple, None, self._open, lambda item: item, self.delivered.put)
+        self.stream = Stream(session, tuple, None, self._open, lambda item: item, self.delivered.put, self._ask)
+
+    def _ask(self, query, tell_if_decoupled):
+        tell_if_decoupled(True)
 
     def _open(self, leg, headers):
         sent = self.sent

@@ -46,7 +46,7 @@ def test_a_call_that_is_cancelled_as_it_begins_is_freed_at_once(begin, monkeypat
 
     async def main(address):
         async with grpc.aio.insecure_channel(address) as channel:
-            await asyncio.wait([asyncio.ensure_future(begin(AsyncGrpcConnection(channel, None)))])
+            await asyncio.wait([asyncio.ensure_future(begin(AsyncGrpcConnection(channel, None, address)))])
             await until(lambda: calls[0]() is None, "the call has been freed")
 
     monkeypatch.setattr(grpc.aio._call.Call, "__init__", cancelling)
