@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
+from .._protocols.v2 import name_and_version
 from .._transport.base import Headers, Reply
 from .tensors import Malformed, Tensor
 
@@ -65,11 +66,12 @@ class Choice(ABC):
 
 
 def dialect_of(metadata: dict[str, Any]) -> Dialect:
-    name, extensions = str(metadata.get("name")).lower(), metadata.get("extensions")
+    name, version = name_and_version(metadata)
+    name, extensions = name.lower(), metadata.get("extensions")
     is_listed = isinstance(extensions, list) and "binary_tensor_data" in extensions
     in_python = Dialect(is_listed, drops_float_parameters=True, lacks_bfloat16=True)
     if name == "kserve":  # it has the extension, and does not list it
-        release = re.match(r"(\d+)\.(\d+)", str(metadata.get("version")))
+        release = re.match(r"(\d+)\.(\d+)", version)
         is_recent = release is not None and (int(release[1]), int(release[2])) >= FIRST_KSERVE_WITH_BINARY
         return replace(in_python, takes_binary=is_listed or is_recent, reads_inputs_as_lists=True)
     if name == "mlserver":

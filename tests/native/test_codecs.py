@@ -93,6 +93,7 @@ def test_bfloat16_is_widened_where_numpy_has_no_such_type(monkeypatch):
     ("metadata", "binary"),
     [
         (TRITON, True),
+        ({"name": "torchserve", "extensions": ["schedule_policy", "binary_tensor_data"]}, True),  # Triton's --id
         ({"name": "kserve", "version": "0.14.0"}, True),
         ({"name": "kserve", "version": "0.13.1"}, False),
         ({"name": "other", "extensions": ["binary_tensor_data"]}, True),
