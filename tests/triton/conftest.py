@@ -23,12 +23,13 @@ def launch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _sleepy_servers(launch):
+def _servers(launch):
+    """Three with the sleepy model. A module that needs others overrides this."""
     with launch("abc", ["sleepy"]) as made:
         yield made
 
 
 @pytest.fixture
-def replicas(_sleepy_servers):
-    """Three healthy servers with the sleepy model."""
-    return triton.restore(_sleepy_servers)
+def replicas(_servers):
+    """The module's servers, all healthy."""
+    return triton.restore(_servers)

@@ -12,7 +12,6 @@ import pytest
 from resilient_infer import InferenceError, Outcome, Reason
 
 from ..support.streams import Stream
-from ..support.triton import restore
 from ..support.waiting import PATIENCE, wait_until
 from ..targets.fronts import nginx, reserved_port
 
@@ -30,11 +29,6 @@ _sequences = itertools.count(1)
 def _servers(launch):
     with launch("ab", ["running_total", "simple"]) as made:
         yield made
-
-
-@pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from resilient_infer._runtime import registry
 from ..support.balancer import Balancer
 from ..support.clients import KINDS, Clients
 from ..support.load import Load
-from ..support.triton import restore
 from ..support.waiting import wait_until
 
 pytestmark = [pytest.mark.triton, pytest.mark.infrastructure]
@@ -29,11 +28,6 @@ ONES = np.ones((1, 16), np.int32)
 def _servers(launch):
     with launch("abc", ["sleepy", "running_total"]) as made:
         yield made
-
-
-@pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
 
 
 @pytest.fixture

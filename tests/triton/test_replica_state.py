@@ -31,11 +31,6 @@ def _servers(launch):
 
 
 @pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
-
-
-@pytest.fixture
 def changed(replicas):
     """Replicas that a test changes, and the next must not inherit."""
     yield replicas

@@ -13,7 +13,6 @@ from resilient_infer.events import ReplicaChanged
 from ..native.wire import raw_grpc
 from ..support.clients import Clients
 from ..support.streams import Stream
-from ..support.triton import restore
 from ..support.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.triton
@@ -70,11 +69,6 @@ _numbers = itertools.count(1)
 def _servers(launch):
     with launch("ab", ["relay"]) as made:
         yield made
-
-
-@pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
 
 
 def runs(replicas):

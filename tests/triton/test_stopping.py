@@ -31,11 +31,6 @@ def _servers(launch):
 
 
 @pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
-
-
-@pytest.fixture
 def one_is_stopping(_servers):
     """Replica a stays like this from one test to the next, while its sequence does not expire."""
     with Clients("grpc") as clients:

@@ -10,7 +10,6 @@ import pytest
 from resilient_infer import Policy, Reason
 
 from ..support.streams import Stream, check, send
-from ..support.triton import restore
 from ..support.waiting import all_leftovers, our_threads, wait_for_threads_to_end, wait_until
 
 pytestmark = pytest.mark.triton
@@ -20,11 +19,6 @@ pytestmark = pytest.mark.triton
 def _servers(launch):
     with launch("abc", ["sleepy", "repeat_int32"]) as made:
         yield made
-
-
-@pytest.fixture
-def replicas(_servers):
-    return restore(_servers)
 
 
 def repeat(clients, stream, values, delays_ms, **options):
