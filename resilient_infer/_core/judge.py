@@ -10,7 +10,7 @@ from .._records import Outcome, ReplicaState
 from . import picker
 from .effects import Attend, Effect, Probe
 from .events import ReplicaChanged
-from .health import Health, Trouble
+from .health import LONGEST_EJECTION, PASSING, Health, Trouble
 from .ledger import Ledger
 from .roster import Roster
 from .state import LiveAttempt, Model, Node, Standing, note
@@ -21,6 +21,8 @@ STRIKES = 3
 # Triton has one text for a model that is loading and one that is gone, and a probe tells which. Its
 # word holds this long, so that calls to a model that is gone fail at once.
 MISSING_HOLDS = 1.0
+# A probe's word that a model is not ready holds this long, which covers its wait for a turn among other probes.
+UNREADY_HOLDS = 3.0
 # A server whose probes queue behind its work is silent only after this many times the work in line.
 BUSY_SILENCE_FACTOR = 10
 BUSY_SILENCE_UNMEASURED = 60.0  # the slowest model that the defaults are meant for
@@ -174,6 +176,8 @@ class Judge:
             standing.missing_at, standing.found_at = -inf, now
             if health.trouble in _ABSENT:
                 health.invite(now)
+        elif finding is Finding.NOT_READY and health.trouble is Trouble.NOT_READY:
+            standing.unready_at = now
         elif finding is Finding.MISSING and health.trouble is Trouble.NOT_READY:
             if self._ledger.is_restoring(standing.node):
                 return
@@ -185,6 +189,14 @@ class Judge:
                     )
             if all(each.health.trouble is Trouble.MISSING for each in standing.model.standings):
                 self._ledger.model_withdrawn(standing.model.name)
+
+    def is_unready(self, standing: Standing, now: float) -> bool:
+        """Whether probes say that a trial would be refused. They may be wrong, so a refusal must be recent too."""
+        if standing.trouble not in PASSING:
+            return False
+        alike = _alike(standing)
+        said_at, refused_at = max(each.unready_at for each in alike), max(each.health.since for each in alike)
+        return said_at > max(standing.found_at, now - UNREADY_HOLDS) and now - refused_at < LONGEST_EJECTION
 
     def model_installed(self, node: Node, name: str | None, now: float) -> None:
         """This process has just put a model on a replica, or with no name, shared memory."""
@@ -311,6 +323,8 @@ class Judge:
 
 def _alike(standing: Standing) -> list[Standing]:
     """The model on every connection that is taken to reach the same server."""
+    if not standing.node.is_fronted:
+        return [standing]
     others = (each for each in standing.model.standings if each is not standing)
     return [standing, *(each for each in others if each.node.peer is standing.node.peer)]
 

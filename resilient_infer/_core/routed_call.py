@@ -89,7 +89,7 @@ class RoutedCall(Call):
             candidates = self.model.standings
         if setbacks is None:
             free = admission.with_slot(self, candidates, now) if is_limited else candidates
-            standing = self._choose_first(free, now)
+            standing = self._choose_first(self._worth_the_risk(free, now), now)
             if standing is not None:
                 return self._send(standing, "first", now)
             setbacks = self._troubles()
@@ -104,6 +104,12 @@ class RoutedCall(Call):
             return candidates
         return [*candidates, *self.fleet.roster.reserves(self.model)]
 
+    def _worth_the_risk(self, candidates: Sequence[Standing], now: float) -> Sequence[Standing]:
+        """A refusal is no proof if the model is ready by the time of its check, so a probe takes that risk."""
+        if self.resendable or not self.runs_model:
+            return candidates
+        return [each for each in candidates if not self.fleet.judge.is_unready(each, now)]
+
     def _choose_first(self, candidates: Sequence[Standing], now: float) -> Standing | None:
         # Trials come first, or a replica that has recovered would never be noticed.
         return picker.pick_trial(candidates, now) or picker.pick(self.model, candidates, now)
@@ -116,7 +122,7 @@ class RoutedCall(Call):
         candidates = [each for each in everyone if setbacks.allows(each) and each.node not in stuck_on]
         rested = [each for each in candidates if setbacks.has_rested(each, now)]
         free = admission.with_slot(self, rested, now)
-        group = self._best_group(setbacks, free, candidates, now)
+        group = self._best_group(setbacks, list(self._worth_the_risk(free, now)), candidates, now)
         # A connection that has said nothing since the loss may be dead too, and a second loss is final.
         heard = group
         if setbacks.lost_at > -inf:

@@ -90,7 +90,8 @@ class Node:
         for theirs in other.ailing:
             if theirs.model.is_wanted(now):
                 ours = self.standing(theirs.model)
-                ours.health, ours.missing_at = theirs.health.copy(), theirs.missing_at
+                ours.health = theirs.health.copy()
+                ours.missing_at, ours.unready_at = theirs.missing_at, theirs.unready_at
                 self.ailing[ours] = None
 
     def forget_ailments(self) -> None:
@@ -140,6 +141,7 @@ class Standing:
         self.attempts: dict[LiveAttempt, None] = {}  # oldest first
         self.has_had_model = node.is_fronted and model.was_seen
         self.missing_at = -inf  # when a probe last found the model neither there nor on its way
+        self.unready_at = -inf  # when a probe last found it on its way
         self.replied_at = -inf
         self.blames = 0  # faults in a row that another replica did not repeat
         self.errors = 0  # error replies in a row, whoever was to blame

@@ -3,10 +3,10 @@
 import pytest
 
 from resilient_infer import Outcome, Policy, Reason
-from resilient_infer._core.terms import CallSpec, Kind
+from resilient_infer._core.terms import CallSpec, Finding, Front, Kind, ProbeResult
 from resilient_infer.events import Waiting
 
-from .world import NO, World, failed, shares
+from .world import HTTP, NO, World, failed, shares
 
 CHECK = CallSpec(Kind.CHECK, "m")
 
@@ -29,6 +29,35 @@ def test_calls_wait_through_an_outage_and_hardly_touch_the_server(mode):
     world.run(2)
     assert not failed(jobs)
     assert len(world.seen(Waiting)) == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("place", [{}, {"front": Front.POSSIBLE}, {"front": Front.POSSIBLE, "wire": HTTP}])
+@pytest.mark.parametrize("was_down", [False, True])
+def test_a_call_that_is_not_idempotent_leaves_it_to_probes_to_try_a_loading_model(was_down, place, seed):
+    """A refusal would fail it if the model were ready by the time of the check."""
+    world = outage("down" if was_down else "loading", policy=Policy(idempotent=False), seed=seed, **place)
+    jobs = [world.start() for _ in range(3)]
+    world.run(2)
+    world.set_all("loading")
+    world.run(2)
+    arrivals = len(world["a"].arrivals)
+    later = world.traffic(1, 20)
+    world.run(20)
+    assert len(world["a"].arrivals) == arrivals
+    world.set_all("up")
+    world.run(2.5)
+    assert not failed([*jobs, *later])
+
+
+@pytest.mark.parametrize(("finding", "within"), [(Finding.ANSWERED, 1.5), (Finding.NOT_READY, 31)])
+def test_probes_that_never_find_the_model_ready_do_not_hide_it_for_good(finding, within):
+    world = outage("loading", policy=Policy(idempotent=False))
+    world["a"].probe = lambda _: (0.001, ProbeResult(finding, world["a"].traits))
+    world.after(0.5, world.set_all, "up")
+    job = world.call(timeout=100)
+    assert job.reason is None
+    assert job.took < within
 
 
 def test_waiters_are_released_gradually_after_one_trial():
