@@ -11,19 +11,9 @@ from ..support import servers
 from ..support.load import Load
 from ..support.plain import KSERVE, TORCHSERVE, V2
 from ..support.servers import KServe, MLServer, TorchServe
-from ..support.waiting import wait_until
+from ..support.waiting import wait_until, wait_until_left_to_probes
 
 pytestmark = pytest.mark.servers
-
-
-def left_to_probes(echoes):
-    """How many calls wait, and will not be sent until a probe finds their model ready."""
-
-    def count(fleet, now):
-        standings = [each for node in fleet.roster.members for each in node.standings.values()]
-        return len(fleet.waiters) if all(fleet.judge.is_unready(each, now) for each in standings) else 0
-
-    return sum(hub.decide(count, hub.fleet) for hub in {echo.client._session.hub for echo in echoes})
 
 
 @pytest.mark.parametrize(
@@ -37,8 +27,7 @@ def test_calls_wait_for_a_server_that_is_still_starting(launch, callers, kind, p
         if kind is MLServer:
             server.wait_listening()
             wait_until(lambda: all(echo.client.replicas()[0].models_out for echo in echoes), "MLServer has said no")
-            # A call whose first refusal is checked just after the release fails, as docs/failures.md says.
-            wait_until(lambda: left_to_probes(echoes) == len(calls), "every call waits for a probe")
+            wait_until_left_to_probes(calls)
         wait_until(lambda: all(echo.is_refused() for echo in echoes), "every client has been refused")
         for protocol in protocols:
             with pytest.raises(RuntimeError, match=refusal):

@@ -14,7 +14,7 @@ from resilient_infer._protocols.http_status import error_text
 from ..support import servers
 from ..support.clients import KINDS, Clients
 from ..support.plain import KSERVE, V2, Plain, request
-from ..support.waiting import wait_until
+from ..support.waiting import wait_until, wait_until_left_to_probes
 
 pytestmark = pytest.mark.servers
 
@@ -218,6 +218,7 @@ def test_mlserver_while_it_loads_and_the_drop_ins_wait_for_it(_mlservers, events
             made.append(clients.new([server], policy=Policy(idempotent=False, max_wait=60)))
             calls.append(pool.submit(dropin_call, clients, made[-1]))
         wait_until(lambda: all(client.replicas()[0].models_out for client in made), "every client has been refused")
+        wait_until_left_to_probes(calls)
         server.release()
         for call in calls:
             call.result()

@@ -24,6 +24,17 @@ async def until(condition, what):
         await asyncio.sleep(0.001)
 
 
+def wait_until_left_to_probes(calls):
+    """For calls that are not idempotent. One fails if its model turns ready between a refusal and the check of it."""
+
+    def count(fleet, now):
+        standings = [each for node in fleet.roster.members for each in node.standings.values()]
+        return len(fleet.waiters) if all(fleet.judge.is_unready(each, now) for each in standings) else 0
+
+    hubs = registry.current.hubs
+    wait_until(lambda: sum(hub.decide(count, hub.fleet) for hub in hubs()) == len(calls), "all wait for a probe")
+
+
 def our_threads():
     """Those that we or gRPC started: every daemon, as the threads of a test's own helpers end with it."""
     return {thread for thread in threading.enumerate() if thread.daemon}
