@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .._source import Source
+from .service import ServicePort
 
 
-@dataclass(frozen=True, slots=True)
-class KubeService:
-    service: str
-    namespace: str | None  # None for the pod's own, or that of the kubeconfig's context
-    port: int | str | None  # None if the service has only one
-
+class KubeService(ServicePort):
     def source(self) -> Source:
-        from .watch import SliceSource  # other targets do not pay for its imports
+        # The watch needs httpx and PyYAML, which programs with other targets should not have to load.
+        from .watch import SliceSource
 
         return SliceSource(self)

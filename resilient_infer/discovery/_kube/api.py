@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 import httpx
 
-from . import KubeService
 from .access import Access, Identity
 from .credentials import Credentials
 from .problems import Forbidden, Problem, Refusal, Throttled, Unauthorized
 from .route import proxy_for, tls_context
+from .service import ServicePort
 
 CONNECT_TIMEOUT = 5.0  # also the longest that an interruption takes, since connecting cannot be cut short
 REPLY_TIMEOUT = 10.0  # a list of one service takes milliseconds, and a frozen server never ends a request
@@ -27,7 +27,7 @@ _MAX_QUOTED = 500  # characters of an error's body, which a proxy may make a who
 class Api:
     """Each request has a connection of its own, made with the credentials of that moment."""
 
-    def __init__(self, target: KubeService, credentials: Credentials, stopped: threading.Event) -> None:
+    def __init__(self, target: ServicePort, credentials: Credentials, stopped: threading.Event) -> None:
         self.namespace = target.namespace or ""  # known after the first request, if the target has none
         self._target, self._credentials, self._stopped = target, credentials, stopped
         self._server = "the Kubernetes API server"

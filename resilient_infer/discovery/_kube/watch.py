@@ -13,10 +13,10 @@ import tenacity
 
 from ..._core.terms import Listing
 from .._source import Publish
-from . import KubeService
 from .api import Api
 from .credentials import Credentials
 from .problems import Forbidden, Problem, Refusal, Throttled, Unauthorized
+from .service import ServicePort
 from .slices import Slice, merge, read_slice
 
 _log = logging.getLogger("resilient_infer")
@@ -33,7 +33,7 @@ MAX_THROTTLE = 60.0  # the list of pods ages meanwhile, so a proxy that asks for
 
 
 class SliceSource:
-    def __init__(self, target: KubeService) -> None:
+    def __init__(self, target: ServicePort) -> None:
         self._target = target
         self._credentials = Credentials()
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class SliceSource:
 
 
 class _Watch:
-    def __init__(self, target: KubeService, credentials: Credentials, publish: Publish) -> None:
+    def __init__(self, target: ServicePort, credentials: Credentials, publish: Publish) -> None:
         self._target, self._publish = target, publish
         self._stopped = threading.Event()
         self._api = Api(target, credentials, self._stopped)
