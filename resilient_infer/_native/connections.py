@@ -14,7 +14,7 @@ from .._runtime.flight import deadline_after, time_until
 from .._transport import grpc_feed
 from .._transport.base import Cancel, Headers, Reply, Transport
 from .._transport.grpc import GrpcMessage
-from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT
+from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, Sent
 from .._transport.streamed import Streamed
 from .dialects import Choice, Dialects, Step
 from .headers import checked, merge
@@ -95,6 +95,11 @@ def _refuses_only_the_question(answer: Reply) -> bool:
     return verdict.outcome in (Outcome.FAULT, Outcome.CALLER_ERROR) and not verdict.is_bad_tls
 
 
+def _told(step: Step, sent: Sent | None) -> dict[str, Sent]:
+    """The caller wants to hear that its request has left, and not of the questions that come before it."""
+    return {} if sent is None or step.then else {"sent": sent}
+
+
 def _is_grpc_stream(message: Any) -> bool:
     return isinstance(message, Streamed) and isinstance(message.request, GrpcMessage)
 
@@ -105,18 +110,30 @@ class _Connection(_Wrapper):
         return bool(self._inner.is_torn)
 
     def call(
-        self, message: Any, headers: Headers, timeout: float | None, offer: Callable[[Cancel], None] | None = None
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        offer: Callable[[Cancel], None] | None = None,
+        sent: Sent | None = None,
     ) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
             if _is_grpc_stream(step.message):
                 return grpc_feed.read(self._inner, step.message, step.headers, offer)
-            reply = self._inner.call(step.message, step.headers, time_until(deadline), offer)
+            reply = self._inner.call(step.message, step.headers, time_until(deadline), offer, **_told(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step
 
-    def start(self, message: Any, headers: Headers, timeout: float | None, done: Callable[[Reply], None]) -> Cancel:
-        started = _Started(self, timeout, done)
+    def start(
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        done: Callable[[Reply], None],
+        sent: Sent | None = None,
+    ) -> Cancel:
+        started = _Started(self, timeout, done, sent)
         started.send(self._begin(message, headers))
         return started.cancel
 
@@ -127,8 +144,10 @@ class _Connection(_Wrapper):
 class _Started:
     """A call that does not block, and may have to ask questions first."""
 
-    def __init__(self, via: _Connection, timeout: float | None, done: Callable[[Reply], None]) -> None:
-        self._via, self._done = via, done
+    def __init__(
+        self, via: _Connection, timeout: float | None, done: Callable[[Reply], None], sent: Sent | None
+    ) -> None:
+        self._via, self._done, self._sent = via, done, sent
         self._deadline = deadline_after(timeout)
         self._cancels: list[Cancel] = []
         self._is_cancelled = False
@@ -138,7 +157,11 @@ class _Started:
             self._finish(step if isinstance(step, Reply) else Reply("CANCELLED"))
             return
         done = partial(self._answered, step.then) if step.then else self._finish
-        self._cancels.append(self._via._inner.start(step.message, step.headers, time_until(self._deadline), done))
+        self._cancels.append(
+            self._via._inner.start(
+                step.message, step.headers, time_until(self._deadline), done, **_told(step, self._sent)
+            )
+        )
         if self._is_cancelled:
             self.cancel()
 
@@ -159,12 +182,12 @@ class _Started:
 
 
 class _AsyncConnection(_Wrapper):
-    async def call(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
+    async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
             if _is_grpc_stream(step.message):
                 return await grpc_feed.read_async(self._inner, step.message, step.headers)
-            reply = await self._inner.call(step.message, step.headers, time_until(deadline))
+            reply = await self._inner.call(step.message, step.headers, time_until(deadline), **_told(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step
 

@@ -26,6 +26,7 @@ from .http_terms import (
     TOO_LARGE,
     HttpMessage as HttpMessage,
     HttpSettings as HttpSettings,
+    Sent,
     TooLarge,
     default_headers,
     failure,
@@ -135,7 +136,9 @@ class _SocketLink:
             self._socket.close()
             self._socket = None
 
-    def exchange(self, message: HttpMessage, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
+    def exchange(
+        self, message: HttpMessage, headers: Headers, timeout: float | None, hold: Hold, sent: Sent | None
+    ) -> Reply:
         transport, settings = self._transport, self._settings
         request = encode_request(message, request_headers(self._defaults, headers), settings.base_path)
         reader = ReplyReader(self._scratch, settings.max_body)
@@ -152,6 +155,8 @@ class _SocketLink:
                 if early := self._upload(sock, upload, reader, deadline):
                     return early
                 is_sent = upload.is_complete
+            if is_sent and sent:
+                sent()
             return self._receive(sock, reader, deadline)
         except (OSError, TooLarge) as error:
             reply = transport.failure(error, is_connected, timeout)

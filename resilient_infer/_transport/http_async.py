@@ -14,7 +14,7 @@ from .. import _forks
 from .base import Headers, Reply
 from .http import HttpTransport, ipv4_first
 from .http_socket import is_readable
-from .http_terms import MAX_ERROR_BODY, HttpMessage, TooLarge, request_headers, socket_path, split_address
+from .http_terms import MAX_ERROR_BODY, HttpMessage, Sent, TooLarge, request_headers, socket_path, split_address
 from .http_wire import PIECE, ReplyReader, asks_to_close, encode_request
 
 if sys.version_info >= (3, 11):
@@ -56,6 +56,7 @@ class _Socket(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport | None = None
         self._unsent: deque[bytes | memoryview] = deque()
         self._is_paused = False
+        self._sent: Sent | None = None
         self._awaited: tuple[ReplyReader, asyncio.Future[Reply | Exception]] | None = None
 
     @property
@@ -70,12 +71,12 @@ class _Socket(asyncio.BufferedProtocol):
             return False
         return not is_readable(self._transport.get_extra_info("socket"))  # a busy loop may not have seen the close
 
-    async def exchange(self, request: list[bytes], max_body: int) -> Reply:
+    async def exchange(self, request: list[bytes], max_body: int, sent: Sent | None) -> Reply:
         if self._transport is None:
             raise ConnectionResetError("the server closed the connection before the request")
         ended: asyncio.Future[Reply | Exception] = asyncio.get_running_loop().create_future()
         reader = ReplyReader(self._scratch, max_body)
-        self._awaited = reader, ended
+        self._awaited, self._sent = (reader, ended), sent
         self._unsent.extend(request)
         self._write()
         if isinstance(ending := await ended, Reply):
@@ -99,6 +100,7 @@ class _Socket(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self._scratch = cast(asyncio.Transport, transport), memoryview(bytearray(PIECE))
+        self._transport.set_write_buffer_limits(0)
         _forks.sockets.add(self)
 
     def pause_writing(self) -> None:
@@ -115,6 +117,8 @@ class _Socket(asyncio.BufferedProtocol):
             if len(part) > WRITE_SIZE:
                 unsent.appendleft(memoryview(part)[WRITE_SIZE:])
             self._transport.write(memoryview(part)[:WRITE_SIZE])
+        if self._sent and self._awaited and not (unsent or self._is_paused):
+            self._sent()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch if self._awaited is None else self._awaited[0].buffer
@@ -159,7 +163,7 @@ class AsyncSocketLink:
     def is_alive(self) -> bool:
         return self._socket.is_alive()
 
-    async def exchange(self, message: HttpMessage, headers: Headers, timeout: float | None) -> Reply:
+    async def exchange(self, message: HttpMessage, headers: Headers, timeout: float | None, sent: Sent | None) -> Reply:
         transport, settings = self._transport, self._settings
         request = encode_request(message, request_headers(self._defaults, headers), settings.base_path)
         is_connected = is_old = self._socket.is_open
@@ -169,9 +173,9 @@ class AsyncSocketLink:
                     await self._open()
                 is_connected = True
             if timeout is None or message.body is not None:  # the driver cancels a call at its deadline, but no ping
-                return await self._socket.exchange(request, settings.max_body)
+                return await self._socket.exchange(request, settings.max_body, sent)
             async with time_limit(timeout):
-                return await self._socket.exchange(request, settings.max_body)
+                return await self._socket.exchange(request, settings.max_body, sent)
         except (OSError, TooLarge, asyncio.TimeoutError) as error:
             self._socket.close()
             cause = TimeoutError("timed out") if isinstance(error, asyncio.TimeoutError) else error

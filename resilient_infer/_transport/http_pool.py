@@ -23,7 +23,7 @@ from .. import _forks
 from .._core.terms import Route
 from .._threads import elastic_pool
 from .base import Cancel, Headers, Reply
-from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings
+from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings, Sent
 
 # Shorter than any server's own limit (MLServer's is 5 s), so that a request never crosses its close.
 KEEP_ALIVE = 3.0
@@ -71,7 +71,7 @@ class Link(Protocol):
     def is_alive(self) -> bool:
         """Whether the socket of the last request can carry another."""
 
-    def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
+    def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold, sent: Sent | None) -> Reply:
         """Gives `hold` the socket while it is in use, and None afterwards.
 
         A reply that `is_unsent` is this socket's refusal, and another may take the request.
@@ -84,7 +84,7 @@ class Link(Protocol):
 class AsyncLink(Protocol):
     def is_alive(self) -> bool: ...
 
-    async def exchange(self, message: Any, headers: Headers, timeout: float | None) -> Reply: ...
+    async def exchange(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None) -> Reply: ...
 
     async def close(self) -> None: ...
 
@@ -180,23 +180,41 @@ class _Tries:
         return replace(failed, is_unsent=failed.status not in (BAD_TLS, TIMED_OUT))
 
 
+def _once(sent: Sent) -> Sent:
+    """A request is written again after a refusal, or by an auth flow, and the caller hears only of the first time."""
+    waiting = [sent]
+    return lambda: waiting and waiting.pop()()
+
+
 class PooledConnection(_Sockets[Link]):
     is_torn = False  # each call has a socket to itself
 
     def call(
-        self, message: Any, headers: Headers, timeout: float | None, offer: Callable[[Cancel], None] | None = None
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        offer: Callable[[Cancel], None] | None = None,
+        sent: Sent | None = None,
     ) -> Reply:
         hold = Hold()
         if offer is not None:
             offer(hold.cancel)
-        return self._run(message, headers, timeout, hold)
+        return self._run(message, headers, timeout, hold, sent and _once(sent))
 
-    def start(self, message: Any, headers: Headers, timeout: float | None, done: Callable[[Reply], None]) -> Cancel:
+    def start(
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        done: Callable[[Reply], None],
+        sent: Sent | None = None,
+    ) -> Cancel:
         hold = Hold()
 
         def run() -> None:
             try:
-                reply = self._run(message, headers, timeout, hold)
+                reply = self._run(message, headers, timeout, hold, sent and _once(sent))
             except Exception as error:
                 reply = Reply("", raised=error)
             done(reply)
@@ -208,19 +226,19 @@ class PooledConnection(_Sockets[Link]):
         self._shut()
         self._close_spent()
 
-    def _run(self, message: Any, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
+    def _run(self, message: Any, headers: Headers, timeout: float | None, hold: Hold, sent: Sent | None) -> Reply:
         tries, started = None, monotonic()
         while True:
             lease, pong, reply = self._lease(), None, None
             try:
                 if not lease.is_proven:
                     tries = tries or _Tries(timeout, started)
-                    pong = lease.link.exchange(self._ping, headers, tries.for_ping(), hold)
+                    pong = lease.link.exchange(self._ping, headers, tries.for_ping(), hold, None)
                     if not lease.link.is_alive():
                         lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
                     lease.is_proven = True
-                    reply = lease.link.exchange(message, headers, tries.time_left() if tries else timeout, hold)
+                    reply = lease.link.exchange(message, headers, tries.time_left() if tries else timeout, hold, sent)
                     if not reply.is_unsent:
                         return reply
             finally:
@@ -249,29 +267,29 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
         super().__init__(route, settings, new_link)
         self._limit = limit
 
-    async def call(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
+    async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply:
         if self._limit is None:
-            return await self._run(message, headers, timeout)
+            return await self._run(message, headers, timeout, sent and _once(sent))
         async with self._limit:
-            return await self._run(message, headers, timeout)
+            return await self._run(message, headers, timeout, sent and _once(sent))
 
     async def close(self) -> None:
         self._shut()
         await self._close_spent()
 
-    async def _run(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
+    async def _run(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None) -> Reply:
         tries, started = None, monotonic()
         while True:
             lease, pong, reply = self._lease(), None, None
             try:
                 if not lease.is_proven:
                     tries = tries or _Tries(timeout, started)
-                    pong = await lease.link.exchange(self._ping, headers, tries.for_ping())
+                    pong = await lease.link.exchange(self._ping, headers, tries.for_ping(), None)
                     if not lease.link.is_alive():
                         await lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
                     lease.is_proven = True
-                    reply = await lease.link.exchange(message, headers, tries.time_left() if tries else timeout)
+                    reply = await lease.link.exchange(message, headers, tries.time_left() if tries else timeout, sent)
                     if not reply.is_unsent:
                         return reply
             finally:

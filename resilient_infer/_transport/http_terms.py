@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import ssl
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._codec.inflate import inflate_start
@@ -22,6 +22,8 @@ MAX_ERROR_BODY = 2**20  # the rest of an error page is not read
 USER_AGENT = "resilient-infer"  # some gateways refuse a request without one
 JSON_LENGTH = "inference-header-content-length"  # binary tensors follow that many bytes of JSON
 TOKEN = r"[0-9A-Za-z_!#$%&'*+.^`|~-]+"
+
+Sent = Callable[[], object]  # called when the operating system has taken the last byte of a request
 
 _NAME = re.compile(TOKEN)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")

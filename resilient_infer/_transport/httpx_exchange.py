@@ -22,6 +22,7 @@ from .http_terms import (
     TIMED_OUT,
     TOO_LARGE,
     HttpMessage,
+    Sent,
     TooLarge,
     error_reply,
     failure,
@@ -46,6 +47,7 @@ class Exchange:
             None if timeout is None else max(timeout, _SHORTEST_WAIT),
             connect_timeout,
         )
+        self.sent: Sent | None = None
         self._started = monotonic()
         self.is_answered = False  # also by a reply that an auth flow has taken
         self._error_head: tuple[str, Headers] | None = None

@@ -19,7 +19,7 @@ from .._core.terms import Route
 from .base import Headers, Reply
 from .http import HttpTransport
 from .http_pool import AsyncPooledConnection, Hold, PooledConnection
-from .http_terms import BROKEN, NOT_CONNECTED, HttpSettings, TooLarge, host_of, request_headers, socket_path
+from .http_terms import BROKEN, NOT_CONNECTED, HttpSettings, Sent, TooLarge, host_of, request_headers, socket_path
 from .http_wire import PIECE
 from .httpx_exchange import Exchange
 from .httpx_taps import AsyncTap, Tap
@@ -152,14 +152,15 @@ class _Link(_BaseLink[Tap]):
     def __init__(self, transport: HttpxTransport, address: str) -> None:
         super().__init__(transport, address, httpx.HTTPTransport, httpx.Client, self._note_reply)
 
-    def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold) -> Reply:
+    def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold, sent: Sent | None) -> Reply:
         exchange, request = self._begin(message, headers, timeout, partial(self._trace, hold))
+        exchange.sent = sent
         try:
             if hold.cancelled:
                 raise ConnectionAbortedError("cancelled")
             self._hand_over(hold)
-            sent = self._client.send(request, stream=True) if self._client else self._wire.handle_request(request)
-            with contextlib.closing(sent) as response:
+            got = self._client.send(request, stream=True) if self._client else self._wire.handle_request(request)
+            with contextlib.closing(got) as response:
                 exchange.take_head(response)
                 for whole in _pieces(exchange, response):
                     if ending := message.receive(whole):
@@ -199,12 +200,13 @@ class _AsyncLink(_BaseLink[AsyncTap]):
     async def _on_reply(self, response: httpx.Response) -> None:
         self._note_reply(response)
 
-    async def exchange(self, message: Any, headers: Headers, timeout: float | None) -> Reply:
+    async def exchange(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None) -> Reply:
         exchange, request = self._begin(message, headers, timeout, self._trace)
+        exchange.sent = sent
         self._cancels = _cancels_requested()
         try:
-            sent = self._client.send(request, stream=True) if self._client else self._wire.handle_async_request(request)
-            async with contextlib.aclosing(await sent) as response:
+            got = self._client.send(request, stream=True) if self._client else self._wire.handle_async_request(request)
+            async with contextlib.aclosing(await got) as response:
                 exchange.take_head(response)
                 async with contextlib.aclosing(_async_pieces(exchange, response)) as pieces:
                     async for whole in pieces:

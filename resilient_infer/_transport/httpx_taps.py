@@ -71,6 +71,11 @@ class _BaseTap:
                 self._frames.begin(info["stream_id"])
             elif event == "http2.send_request_body.complete":
                 self._frames.is_sending = False
+                self._note_sent()
+
+    def _note_sent(self) -> None:
+        if self.exchange is not None and self.exchange.sent:
+            self.exchange.sent()
 
     def _take_unsent(self) -> tuple[list[bytes], bool]:
         """Its parts, and whether they may be too large to leave unless the server reads."""
@@ -103,6 +108,8 @@ class Tap(_BaseTap):
                 self._upload = Upload(parts)
             elif not self._try_write(b"".join(parts), timeout):
                 self._upload = Upload(())  # one that can never be completed
+            else:
+                self._note_sent()
         if self._upload is not None and (heard := self._go_on(self._upload, max_bytes, timeout)) is not None:
             return self._seen(heard)
         return self._seen(self._read(max_bytes, self._limit(timeout)))
@@ -131,6 +138,7 @@ class Tap(_BaseTap):
             raise (httpx.WriteTimeout if isinstance(error, TimeoutError) else httpx.ReadError)(str(error)) from error
         if upload.is_complete:
             self._upload = None
+            self._note_sent()
         return heard
 
     def _limit(self, timeout: float | None) -> float | None:
@@ -172,6 +180,8 @@ class AsyncTap(_BaseTap):
 
     async def _send(self, parts: list[bytes], timeout: float | None) -> None:
         self._is_sent = await self._try_write(b"".join(parts), timeout)
+        if self._is_sent:
+            self._note_sent()
 
     async def _try_write(self, buffer: bytes, timeout: float | None) -> bool:
         try:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import socket
 import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import pytest
@@ -35,8 +37,8 @@ class Caller:
         self._run = run
         self._connection = run(connect()) if run else transport.connect(route)
 
-    def __call__(self, message=POST, headers=(), timeout=None):
-        called = self._connection.call(message, headers, timeout)
+    def __call__(self, message=POST, headers=(), timeout=None, **options):
+        called = self._connection.call(message, headers, timeout, **options)
         return self._run(called) if self._run else called
 
     def start(self):
@@ -166,6 +168,28 @@ def test_cancelling_closes_the_socket(connect, is_reused):
         cancel()
         assert requests[-1].client_left.wait(PATIENCE)
         assert call(HttpMessage("GET", "a")).status == "OK"
+
+
+@pytest.mark.parametrize("is_wary", [False, True])
+def test_the_caller_hears_once_that_its_request_has_left(connect, is_wary):
+    told = []
+    with raw_http(lambda _: response()) as (address, _):
+        assert connect(address, is_wary=is_wary)(sent=lambda: told.append(1)).status == "OK"
+    assert told == [1]
+
+
+def test_a_request_has_not_left_until_the_server_takes_it(connect):
+    size, has_left = 64 << 20, threading.Event()  # more than the buffers of both sockets hold
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        call = connect(f"127.0.0.1:{listener.getsockname()[1]}")
+        reply = thread.submit(call, HttpMessage("POST", "a", bytes(size)), sent=has_left.set)
+        with listener.accept()[0] as sock, sock.makefile("rb") as file:
+            file.read(1 << 20)
+            assert not has_left.is_set()
+            file.read(size - (1 << 20))
+            assert has_left.wait(PATIENCE)
+            sock.sendall(response())
+            assert reply.result().status == "OK"
 
 
 def test_closing_closes_idle_sockets(connect):
