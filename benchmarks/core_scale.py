@@ -8,14 +8,14 @@ from functools import partial
 from unittest import mock
 
 from resilient_infer._core.call import Call
-from resilient_infer._core.fleet import Fleet
+from resilient_infer._core.cluster import Cluster
 from tests.core import world as simulation
 
 from .bench import interleaved
 from .results import Result, middle, ratios
 
 RATE = 400  # calls a simulated second, which keeps eight in flight
-_ENTRIES = [(simulation, "new_call"), (Call, "advance"), (Fleet, "report"), (Fleet, "tick"), (Fleet, "probed")]
+_ENTRIES = [(simulation, "new_call"), (Call, "advance"), (Cluster, "report"), (Cluster, "tick"), (Cluster, "probed")]
 
 
 @contextlib.contextmanager
@@ -77,9 +77,9 @@ def _outage(waiting):
     with _core_time() as steps:
         jobs = world.traffic(waiting, 1, timeout=300)
         world.run(5)
-        assert len(world.fleet.waiters) == waiting, "not every call is waiting"
+        assert len(world.cluster.waiters) == waiting, "not every call is waiting"
         world.set_all("up")
-        world.run(300, until=lambda: not world.fleet.calls)
+        world.run(300, until=lambda: not world.cluster.calls)
     return _per_call(steps, jobs)
 
 

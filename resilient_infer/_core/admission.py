@@ -15,7 +15,7 @@ FIXED_MARGIN = 1.25  # under a fixed limit alone, where the queue is here and no
 
 
 def is_limited(call: Call, now: float) -> bool:
-    roster, has_cap = call.fleet.roster, call.policy.max_in_flight is not None and call.runs_model
+    roster, has_cap = call.cluster.roster, call.policy.max_in_flight is not None and call.runs_model
     return has_cap or now < call.model.limited_until or (roster.lanes is not None and roster.is_serial)
 
 
@@ -25,7 +25,11 @@ def _adapts(call: Call, now: float) -> bool:
 
 
 def with_slot(call: Call, candidates: Sequence[Standing], now: float) -> list[Standing]:
-    roster, cap, adapts = call.fleet.roster, (call.runs_model and call.policy.max_in_flight) or inf, _adapts(call, now)
+    roster, cap, adapts = (
+        call.cluster.roster,
+        (call.runs_model and call.policy.max_in_flight) or inf,
+        _adapts(call, now),
+    )
     serial = roster.lanes.home if roster.lanes and roster.is_serial else None
     return [
         each
@@ -46,7 +50,7 @@ def turn(call: Call, candidates: Sequence[Standing]) -> Turn:
 
 def is_behind_others(call: Call, candidates: Sequence[Standing]) -> bool:
     """Otherwise a caller that has just been answered would take the slot again, ahead of those who wait."""
-    waiters = call.fleet.waiters
+    waiters = call.cluster.waiters
     if not waiters.queued or call.history or call.is_waiting:
         return False
     return turn(call, candidates) in waiters.queued

@@ -1,7 +1,7 @@
 """One call, from its first attempt to its ending.
 
 A driver loops: `advance`, send the attempt that it returns, and otherwise sleep until `wake_at`, a
-`Wake` or the end of an attempt, which goes to `Fleet.report`. It stops once `ending` is set.
+`Wake` or the end of an attempt, which goes to `Cluster.report`. It stops once `ending` is set.
 This class keeps the books. Its subclasses decide where attempts go.
 """
 
@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any
 
-from .._records import Attempt, AttemptKind, Outcome, Reason
+from .._records import Attempt as AttemptRecord, AttemptKind, Outcome, Reason
 from ..policy import Policy
+from .cluster import Cluster
 from .events import CallFailed, Resent
-from .fleet import Fleet
 from .latency import Latency, size_class
-from .state import LiveAttempt, Standing
+from .state import Attempt, Standing
 from .terms import CallSpec, Ending, Kind, Verdict
 
 MAX_HISTORY = 64  # a long wait makes a free attempt every second or so; the first and last halves are kept
@@ -27,15 +27,15 @@ class Call(ABC):
     _began = inf
     is_waiting = False
 
-    def __init__(self, fleet: Fleet, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
+    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
         """`can_block` says that the driver prefers to sit in an attempt, where it can take no copy."""
-        self.fleet, self.spec, self.policy, self.deadline = fleet, spec, policy, deadline
-        self.model = model = fleet.model(spec.model, spec.version)
+        self.cluster, self.spec, self.policy, self.deadline = cluster, spec, policy, deadline
+        self.model = model = cluster.model(spec.model, spec.version)
         self.owner: Any = None  # the driver's own
         self.wake_at = deadline
         self.ending: Ending | None = None
-        self.live: list[LiveAttempt] = []
-        self.history: list[Attempt] = []
+        self.live: list[Attempt] = []
+        self.history: list[AttemptRecord] = []
         self.reply: object = None  # the failure to show if the call ends without an answer
         self.latency: Latency | None = None
         self._can_block = can_block
@@ -44,14 +44,14 @@ class Call(ABC):
             self.latency = model.latencies.get(size) or model.latencies.setdefault(size, Latency())
         self.runs_model = spec.kind in (Kind.INFER, Kind.STREAM)
         if self.runs_model:
-            fleet.roster.has_inferred = True
+            cluster.roster.has_inferred = True
             idempotent = policy.idempotent if spec.idempotent is None else spec.idempotent
             self.resendable = idempotent and spec.sequence is None and not spec.at_home
         else:
             self.resendable = spec.kind is not Kind.CONTROL
-        fleet.call_began(model)
+        cluster.call_began(model)
 
-    def advance(self, now: float) -> LiveAttempt | None:
+    def advance(self, now: float) -> Attempt | None:
         """The attempt to send now, if any."""
         if self.ending is not None:
             return None
@@ -61,8 +61,8 @@ class Call(ABC):
         self.wake_at = self.deadline
         if now < self._began:
             self._began = now
-        if self.model.membership != self.fleet.roster.changes:
-            self.fleet.roster.update(self.model)
+        if self.model.membership != self.cluster.roster.changes:
+            self.cluster.roster.update(self.model)
         return self._decide(now)
 
     def expire(self, now: float) -> None:
@@ -77,47 +77,47 @@ class Call(ABC):
         return True
 
     @abstractmethod
-    def _decide(self, now: float) -> LiveAttempt | None: ...
+    def _decide(self, now: float) -> Attempt | None: ...
 
     @abstractmethod
-    def attempt_ended(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None: ...
+    def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None: ...
 
     @abstractmethod
-    def attempt_written_off(self, attempt: LiveAttempt, verdict: Verdict, now: float) -> None:
-        """The fleet has aborted an attempt that it no longer expects to end."""
+    def attempt_written_off(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
+        """The cluster has aborted an attempt that it no longer expects to end."""
 
-    def attempt_stuck(self, attempt: LiveAttempt, now: float) -> None:
+    def attempt_stuck(self, attempt: Attempt, now: float) -> None:
         attempt.stuck = True
         self._can_block &= not attempt.blocking  # whoever assists it cannot
 
-    def _ended(self, winner: LiveAttempt | None, reason: Reason | None, now: float) -> None:  # noqa: B027
+    def _ended(self, winner: Attempt | None, reason: Reason | None, now: float) -> None:  # noqa: B027
         """Release what a subclass holds."""
 
-    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> LiveAttempt:
-        fleet = self.fleet
-        attempt = LiveAttempt(self, standing, kind, now)
+    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> Attempt:
+        cluster = self.cluster
+        attempt = Attempt(self, standing, kind, now)
         if standing.node.is_fronted:
-            attempt.route = fleet.roster.route(standing.node, self.spec, self.resendable, now)
-        if self.policy.max_in_flight or fleet.wire.cancel_harms_server:
-            attempt.spared_for = fleet.reprieve(attempt, self.policy)
-        if fleet.wire.hears_out_misses and self.deadline < inf and not attempt.spared_for:
-            attempt.spared_for, attempt.ends_on_cancel = fleet.reprieve_for_miss(attempt, self.policy), True
+            attempt.route = cluster.roster.route(standing.node, self.spec, self.resendable, now)
+        if self.policy.max_in_flight or cluster.wire.cancel_harms_server:
+            attempt.spared_for = cluster.reprieve(attempt, self.policy)
+        if cluster.wire.hears_out_misses and self.deadline < inf and not attempt.spared_for:
+            attempt.spared_for, attempt.ends_on_cancel = cluster.reprieve_for_miss(attempt, self.policy), True
         if self.latency is None:
             attempt.exclusive = self.spec.kind is Kind.STREAM
         elif not (attempt.is_trial or self.history):
             attempt.is_brief = self.latency.is_brief(attempt.ahead)
         if self._can_block and not (self.live or attempt.spared_for or attempt.exclusive):
-            may_need_copy = self.resendable and fleet.roster.has_peers
+            may_need_copy = self.resendable and cluster.roster.has_peers
             attempt.exclusive = attempt.blocking = attempt.is_brief or not may_need_copy
         if self.is_waiting:
-            fleet.waiters.leave(self)
-        fleet.begin(attempt)
+            cluster.waiters.leave(self)
+        cluster.begin(attempt)
         self.live.append(attempt)
         if kind != "first":
-            fleet.effects.append(Resent(fleet.target, self.model.label, standing.node.address, kind))
+            cluster.effects.append(Resent(cluster.target, self.model.label, standing.node.address, kind))
         return attempt
 
-    def _record(self, attempt: LiveAttempt, outcome: Outcome, now: float) -> None:
+    def _record(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
         self.live.remove(attempt)
         if attempt.latency is not None and outcome in (Outcome.DEADLINE, Outcome.BUSY):
             limit = attempt.standing.limit
@@ -128,10 +128,10 @@ class Call(ABC):
             self.model.note_limit(limit)
         if len(self.history) >= MAX_HISTORY:
             del self.history[MAX_HISTORY // 2]
-        self.history.append(Attempt(attempt.node.address, attempt.kind, now - attempt.started, outcome))
+        self.history.append(AttemptRecord(attempt.node.address, attempt.kind, now - attempt.started, outcome))
 
     def _candidates(self) -> Sequence[Standing]:
-        home = self.fleet.roster.home_for(self.spec)
+        home = self.cluster.roster.home_for(self.spec)
         return self.model.standings if home is None else [home.standing(self.model)]
 
     def _last_cause(self) -> object:
@@ -139,12 +139,12 @@ class Call(ABC):
             return self.reply
         healths = [health for each in self._candidates() for health in (each.node.health, each.health)]
         latest = max((health for health in healths if health.reply), key=lambda h: h.since, default=None)
-        return self.fleet.lookup_failure if latest is None else latest.reply
+        return self.cluster.lookup_failure if latest is None else latest.reply
 
-    def _answer(self, winner: LiveAttempt | None, reply: object, now: float) -> None:
+    def _answer(self, winner: Attempt | None, reply: object, now: float) -> None:
         for loser in self.live:
             if loser is not winner:
-                self.fleet.drop_loser(loser, self.policy.cancel_losers, now)
+                self.cluster.drop_loser(loser, self.policy.cancel_losers, now)
         self.live.clear()
         ending = Ending(None, reply, (), winner.node.address, now - winner.started) if winner else Ending(None, reply)
         self._end(ending, winner, now)
@@ -154,16 +154,16 @@ class Call(ABC):
         for attempt in list(self.live):
             self._record(attempt, outcome, now)
             if outcome is Outcome.CANCELLED and attempt.ends_on_cancel:
-                self.fleet.abort(attempt, now)
+                self.cluster.abort(attempt, now)
             else:
-                self.fleet.drop_unwanted(attempt, now)
+                self.cluster.drop_unwanted(attempt, now)
         attempts = tuple(self.history)
-        self.fleet.effects.append(CallFailed(self.fleet.target, self.model.label, reason, attempts))
+        self.cluster.effects.append(CallFailed(self.cluster.target, self.model.label, reason, attempts))
         self._end(Ending(reason, reply, attempts), None, now)
 
-    def _end(self, ending: Ending, winner: LiveAttempt | None, now: float) -> None:
+    def _end(self, ending: Ending, winner: Attempt | None, now: float) -> None:
         self.ending, self.wake_at = ending, inf
         if self.is_waiting:
-            self.fleet.waiters.leave(self)
+            self.cluster.waiters.leave(self)
         self._ended(winner, ending.reason, now)
-        self.fleet.call_ended(self.model, now)
+        self.cluster.call_ended(self.model, now)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from .events import Event
-from .state import LiveAttempt, Node, Standing
+from .state import Attempt, Node, Standing
 from .terms import Route
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Assist:
 class Abort:
     """Cancel this attempt on the wire. It is no longer counted."""
 
-    attempt: LiveAttempt
+    attempt: Attempt
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +43,12 @@ class Disconnect:
 
 @dataclass(frozen=True, slots=True)
 class Attend:
-    """Call `Fleet.tick` now, and regularly for as long as the fleet is active."""
+    """Call `Cluster.tick` now, and regularly for as long as the cluster is active."""
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Ask a replica how it is, and pass the result to `Fleet.probed`."""
+    """Ask a replica how it is, and pass the result to `Cluster.probed`."""
 
     node: Node
     standing: Standing | None  # the model to ask about
@@ -58,7 +58,7 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class LookUp:
-    """Resolve the target, and pass the result to `Fleet.looked_up`."""
+    """Resolve the target, and pass the result to `Cluster.looked_up`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._records import Outcome, Reason
 from . import picker
 from .call import Call
-from .state import LiveAttempt, Node
+from .state import Attempt, Node
 from .terms import Finding, Verdict
 from .waiting import Line
 
@@ -19,15 +19,15 @@ class HealthCheck(Call):
     _no: object = None
     _rejected = _met_bad_tls = False
 
-    def attempt_ended(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
-        judge, outcome = self.fleet.judge, verdict.outcome
+    def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
+        judge, outcome = self.cluster.judge, verdict.outcome
         if outcome in (Outcome.NOT_SENT, Outcome.LOST):
             judge.attempt_ended(attempt, verdict, reply, now)
         elif outcome in (Outcome.SUCCESS, Outcome.NOT_READY):
             judge.reachable(attempt.node, attempt.started, now)
         if outcome is Outcome.SUCCESS:
             judge.model_found(attempt.standing, Finding.READY, now)
-            self.fleet.waiters.nudge_all()
+            self.cluster.waiters.nudge_all()
             self._answer(attempt, reply, now)
             return
         self._record(attempt, outcome, now)
@@ -37,17 +37,17 @@ class HealthCheck(Call):
             self.reply, self._rejected = reply, outcome is Outcome.CALLER_ERROR and not verdict.is_bad_tls
             self._met_bad_tls |= verdict.is_bad_tls
 
-    def attempt_written_off(self, attempt: LiveAttempt, verdict: Verdict, now: float) -> None:
+    def attempt_written_off(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
         self._record(attempt, verdict.outcome, now)
 
-    def advance(self, now: float) -> LiveAttempt | None:
+    def advance(self, now: float) -> Attempt | None:
         if self.ending is None and now >= self.deadline and self._no is not None:
             self._answer(None, self._no, now)
         return super().advance(now)
 
-    def _decide(self, now: float) -> LiveAttempt | None:
-        if not self.fleet.is_resolved:
-            self.fleet.waiters.join(self, Line(self.model, "a lookup"))
+    def _decide(self, now: float) -> Attempt | None:
+        if not self.cluster.is_resolved:
+            self.cluster.waiters.join(self, Line(self.model, "a lookup"))
             return None
         pending = [attempt for attempt in self.live if not attempt.stuck]
         standing = picker.pick_last_resort([s for s in self._candidates() if s.node not in self._asked])

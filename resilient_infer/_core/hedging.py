@@ -1,6 +1,6 @@
 """When a slow call gets its one copy, and what that costs.
 
-Hedging a busy fleet makes its tail several times worse, so an ordinary hedge goes only to an idle
+Hedging a busy cluster makes its tail several times worse, so an ordinary hedge goes only to an idle
 replica, and one that loses is expensive. A call on a replica that has stopped replying altogether
 may go to a busy replica too, on credit.
 """
@@ -11,7 +11,7 @@ from math import inf
 
 from .._records import Outcome
 from . import picker
-from .state import LiveAttempt, Model, Standing
+from .state import Attempt, Model, Standing
 from .terms import REFUSALS
 
 STALL_FACTOR = 10  # times the usual latency without any reply: well beyond natural variation
@@ -31,10 +31,10 @@ class Hedge:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._for_stall = False
-        self.attempt: LiveAttempt | None = None
+        self.attempt: Attempt | None = None
         self.withheld = ""
 
-    def choose(self, first: LiveAttempt, others: list[Standing], deadline: float, now: float) -> Standing | None:
+    def choose(self, first: Attempt, others: list[Standing], deadline: float, now: float) -> Standing | None:
         """Pay for a copy of a slow attempt and say where it goes, or set `withheld`."""
         assert first.latency is not None and first.latency.usual is not None
         stalled = now >= _stalls_at(first)
@@ -62,7 +62,7 @@ class Hedge:
             self._model.hedges.refund()
             self.attempt = None
 
-    def call_ended(self, winner: LiveAttempt | None) -> None:
+    def call_ended(self, winner: Attempt | None) -> None:
         if self.attempt is None:
             return
         if winner is not self.attempt:
@@ -71,7 +71,7 @@ class Hedge:
             self._model.hedges.refund()
 
 
-def due_at(attempt: LiveAttempt) -> float:
+def due_at(attempt: Attempt) -> float:
     """When a copy is first worth considering."""
     latency = attempt.latency
     if latency is None or latency.usual is None:
@@ -79,7 +79,7 @@ def due_at(attempt: LiveAttempt) -> float:
     return _stalls_at(attempt) if latency.slow is None else attempt.started + latency.slow
 
 
-def recheck_at(attempt: LiveAttempt, now: float) -> float:
+def recheck_at(attempt: Attempt, now: float) -> float:
     soon, stalls_at = now + max(RECHECK_LEAST, (now - attempt.started) / 4), _stalls_at(attempt)
     return min(soon, stalls_at) if now < stalls_at else soon
 
@@ -91,7 +91,7 @@ def _latencies_needed(standing: Standing, *, stalled: bool) -> int:
     return 2 if stalled else 4  # a stalled call has no other chance
 
 
-def _stalls_at(attempt: LiveAttempt) -> float:
+def _stalls_at(attempt: Attempt) -> float:
     assert attempt.latency is not None and attempt.latency.usual is not None
     standing, usual = attempt.standing, attempt.latency.usual
     allowed = inf if attempt.call is None else attempt.call.deadline - attempt.started
@@ -100,5 +100,5 @@ def _stalls_at(attempt: LiveAttempt) -> float:
     return max(attempt.started, standing.replied_at) + patience
 
 
-def _replies(standing: Standing, since: LiveAttempt) -> bool:
+def _replies(standing: Standing, since: Attempt) -> bool:
     return standing.replied_at > since.started

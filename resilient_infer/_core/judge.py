@@ -13,7 +13,7 @@ from .events import ReplicaChanged
 from .health import LONGEST_EJECTION, PASSING, Health, Trouble
 from .ledger import Ledger
 from .roster import Roster
-from .state import LiveAttempt, Model, Node, Standing, note
+from .state import Attempt, Model, Node, Standing, note
 from .terms import Finding, ProbeResult, Server, Verdict, Wire
 
 # Two failures in a row can be chance. With three, a bad replica gets under 1% of first attempts.
@@ -44,7 +44,7 @@ class Judge:
         self.last_server: Server | None = None  # the best guess for a replica that has not been asked
         self.failed_at = -inf  # the last sign that the list of addresses may be out of date
 
-    def attempt_ended(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         node, outcome = attempt.node, verdict.outcome
         if outcome is Outcome.SUCCESS and attempt.runs_model and self._is_all_well(attempt.standing):
             self._answered(node, attempt.started, now)
@@ -72,7 +72,7 @@ class Judge:
         is_known = standing.has_had_model and standing.model.outage_since is None
         return is_known and standing.health.unlimited and standing.node.health.unlimited and not self._said_out
 
-    def _connection_lost(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def _connection_lost(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         node = attempt.node
         if attempt.started < node.lost_at:
             return  # one broken connection loses every call on it
@@ -83,7 +83,7 @@ class Judge:
         if node.losses >= STRIKES and node.health.trouble is not Trouble.SILENT:
             self._eject(node, None, Trouble.FAILING, verdict.why, reply, attempt.started, now)
 
-    def _model_replied(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def _model_replied(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         standing, outcome = attempt.standing, verdict.outcome
         health, ran = standing.health, attempt.runs_model
         if ran and outcome in (Outcome.BUSY, Outcome.FAULT):
@@ -121,7 +121,7 @@ class Judge:
             if not health.unlimited:
                 self._readmit(attempt.node, standing, attempt.started)
 
-    def _inference_succeeded(self, attempt: LiveAttempt, now: float) -> None:
+    def _inference_succeeded(self, attempt: Attempt, now: float) -> None:
         standing, model = attempt.standing, attempt.standing.model
         if standing.errors:
             attempt.node.erring.pop(standing, None)
@@ -140,7 +140,7 @@ class Judge:
             why = "it fails requests that other replicas answer"
             self._eject(standing.node, standing, Trouble.FAILING, why, reply, started, now)
 
-    def abandoned_expired(self, attempt: LiveAttempt, now: float) -> None:
+    def abandoned_expired(self, attempt: Attempt, now: float) -> None:
         """A model that hangs, or is slow to fail, gives no other sign than losers that run out of time."""
         is_loser = attempt.kind == "first" and not (attempt.aborted or attempt.spared_for)
         gave_no_result_lately = attempt.standing.replied_at < (attempt.started + now) / 2
@@ -167,7 +167,7 @@ class Judge:
         self._answered(node, started, now)
         if node.health.trouble is Trouble.UNREACHABLE:
             node.health.invite(now)
-        if node.is_fronted and not node.route.lane and node.health.state(now) == "recovering":
+        if node.is_fronted and not node.route.number and node.health.state(now) == "recovering":
             node.health.record_success()  # home may never get a call that could be its trial
 
     def model_found(self, standing: Standing, finding: Finding, now: float) -> None:
@@ -204,8 +204,8 @@ class Judge:
             if name in (None, standing.model.name):
                 self.model_found(standing, Finding.READY, now)
 
-    def refine(self, attempt: LiveAttempt, verdict: Verdict, now: float) -> Verdict:
-        """Correct a verdict by what probes have found, and by what this process has done to the fleet."""
+    def refine(self, attempt: Attempt, verdict: Verdict, now: float) -> Verdict:
+        """Correct a verdict by what probes have found, and by what this process has done to the cluster."""
         standing = attempt.standing
         node, name, ledger = standing.node, standing.model.name, self._ledger
         if verdict.may_have_run and not attempt.resendable:
@@ -241,13 +241,13 @@ class Judge:
             return
         if not (node.is_fronted and self._wire.pools_sockets):  # there the probe had a socket of its own
             node.silent_since = min(node.silent_since, probe.started)
-        elif node.route.lane:
+        elif node.route.number:
             return
         self.failed_at = now
         self._eject(node, None, Trouble.SILENT, "it answers neither calls nor probes", None, now, now)
         self._roster.disconnect(node, Trouble.SILENT)
 
-    def may_explain_silence(self, attempt: LiveAttempt, now: float) -> bool:
+    def may_explain_silence(self, attempt: Attempt, now: float) -> bool:
         """A slow request among quick ones can block its server. Other calls avoid that server, but this one stays."""
         node, latency = attempt.node, attempt.latency
         server = node.server or self.last_server
@@ -312,7 +312,7 @@ class Judge:
         label = standing.model.label if standing else ""
         key = (node.address, label)
         if node.is_fronted:  # the lanes to an address speak with one voice
-            is_idle_lane = node.route.lane and not (node.is_member or node.attempts)
+            is_idle_lane = node.route.number and not (node.is_member or node.attempts)
             if (key in self._said_out) == (state == "out") or (is_idle_lane and state == "out"):
                 return
             self._said_out ^= {key}

@@ -87,7 +87,7 @@ class Lanes:
             troubled = [lane for lane in self.open if lane not in self._successors and _is_troubled(lane, now)]
             if troubled:
                 self._replaced_at = now
-                self._replace(min(troubled, key=lambda lane: lane.route.lane), now)
+                self._replace(min(troubled, key=lambda lane: lane.route.number), now)
         return self.open != before
 
     def is_successor(self, node: Node) -> bool:
@@ -118,8 +118,8 @@ class Lanes:
         self.open.remove(lane)
         self._due.pop(lane, None)
 
-    def route_to(self, lane: Node, *, is_wary: bool) -> Route:
-        return Route(lane.address, lane.route.lane, None, True) if is_wary or self.is_declared else lane.route
+    def route_to(self, lane: Node, *, must_vet: bool) -> Route:
+        return Route(lane.address, lane.route.number, None, True) if must_vet or self.is_declared else lane.route
 
 
 def _is_troubled(lane: Node, now: float) -> bool:

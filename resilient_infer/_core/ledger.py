@@ -1,4 +1,4 @@
-"""What this process has set up on the fleet, and which replicas still lack it.
+"""What this process has set up on the cluster, and which replicas still lack it.
 
 A replica that restarts comes up without the models, settings and shared memory that it was given.
 """

@@ -1,6 +1,6 @@
 """Which replica gets a call: the one with the fewest in flight, weighted by how slow it has been.
 
-All replicas of a small fleet are compared. The weight stays at 1 until a replica is clearly
+All replicas of a small cluster are compared. The weight stays at 1 until a replica is clearly
 slower than its peers, because reacting to every sample punishes a replica for one large request.
 """
 
@@ -11,7 +11,7 @@ from math import inf
 from statistics import median_low
 
 from .health import Trouble
-from .state import LiveAttempt, Model, Standing
+from .state import Attempt, Model, Standing
 
 SAMPLE_WEIGHT = 0.25  # about four samples move the average
 CLEARLY_SLOWER = 2.0  # times the median replica
@@ -19,8 +19,8 @@ FADE = 30  # calls per replica after which half of a slow reputation is forgotte
 # A replica that fails at once would look idle, and draw most of the traffic. From its third error in a row
 # each one doubles its weight, up to 32. That halves after every ten answers per replica.
 ERRORS_FORGIVEN, ERROR_DOUBLINGS, ERROR_FADE = 2, 5, 10
-MOST_COMPARED = 32  # in a larger fleet, a stretch that moves on with each call
-REFRESH_EVERY = 16  # successes between medians, which cost a pass over the fleet
+MOST_COMPARED = 32  # in a larger cluster, a stretch that moves on with each call
+REFRESH_EVERY = 16  # successes between medians, which cost a pass over the cluster
 
 
 def pick(model: Model, candidates: Sequence[Standing], now: float) -> Standing | None:
@@ -87,7 +87,7 @@ def lateness(standing: Standing, now: float) -> float:
     return 0.0
 
 
-def record_duration(attempt: LiveAttempt, duration: float) -> None:
+def record_duration(attempt: Attempt, duration: float) -> None:
     assert attempt.latency is not None
     standing, node, model = attempt.standing, attempt.node, attempt.standing.model
     limit = standing.limit

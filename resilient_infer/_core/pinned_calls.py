@@ -9,11 +9,11 @@ from .._records import AttemptKind, Outcome, Reason
 from ..policy import Policy
 from . import admission, picker
 from .affinity import by_hash
+from .cluster import Cluster
 from .effects import Wake
-from .fleet import Fleet
 from .resending import Setbacks
 from .routed_call import RoutedCall
-from .state import LiveAttempt, Standing
+from .state import Attempt, Standing
 from .terms import REFUSALS, CallSpec, Verdict
 
 # On a stream, steps follow each other without waiting for answers, since a decoupled model may answer
@@ -27,24 +27,24 @@ class PinnedCall(RoutedCall):
     _committed = False
     follows: Any = None  # the driver of an unanswered step, which this one must be behind on the wire
 
-    def commit(self, attempt: LiveAttempt, now: float) -> bool:
+    def commit(self, attempt: Attempt, now: float) -> bool:
         """Output of this attempt is about to be delivered, so nothing may repeat it. False if it is too late."""
         if attempt.finished or attempt.aborted:
             return False
         self._committed, attempt.resendable = True, False
         return True
 
-    def placed(self, attempt: LiveAttempt, now: float) -> None:
+    def placed(self, attempt: Attempt, now: float) -> None:
         """The attempt has taken its place on the stream."""
 
     def _candidates(self) -> Sequence[Standing]:
-        home = self.fleet.ledger.home
+        home = self.cluster.ledger.home
         if self.spec.at_home and home is not None:
             return [home.standing(self.model)]
         candidates, stream = super()._candidates(), self.spec.stream
         if stream is not None and stream.route is not None and candidates is self.model.standings:
             # A stream leaves a lane that has been replaced, or home, only once nothing is outstanding.
-            node = self.fleet.roster.nodes.get(stream.route)
+            node = self.cluster.roster.nodes.get(stream.route)
             if node is not None and node.is_fronted and not node.is_member and node.attempts:
                 standing = node.standing(self.model)
                 return [standing] if standing.trouble is None else candidates
@@ -77,13 +77,13 @@ class PinnedCall(RoutedCall):
         stream = self.spec.stream
         return next((each for each in candidates if each.node.route == stream.route), None) if stream else None
 
-    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> LiveAttempt:
+    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> Attempt:
         if self.spec.stream is not None:
             self.spec.stream.route = standing.node.route
         self._committed = False
         return super()._send(standing, kind, now)
 
-    def _failed(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         super()._failed(attempt, verdict, reply, now)
         if self._committed and verdict.outcome is not Outcome.NOT_SENT:
             self._troubles().halt(Reason.NOT_IDEMPOTENT)
@@ -92,12 +92,12 @@ class PinnedCall(RoutedCall):
 class SequenceCall(PinnedCall):
     """One step of a sequence. Steps are sent in the order in which they were made."""
 
-    def __init__(self, fleet: Fleet, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
-        super().__init__(fleet, spec, policy, deadline, can_block)
+    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
+        super().__init__(cluster, spec, policy, deadline, can_block)
         assert spec.sequence is not None
         self._step = spec.sequence
         self._key = (spec.model, spec.sequence.id)
-        self._pin = pin = fleet.affinity.pin(self._key)
+        self._pin = pin = cluster.affinity.pin(self._key)
         self._placed_at: float | None = None
         self._after_gap = False
         self._ahead: SequenceCall | None = pin.last
@@ -106,13 +106,13 @@ class SequenceCall(PinnedCall):
             pin.last._behind = self
         pin.last = self
 
-    def placed(self, attempt: LiveAttempt, now: float) -> None:
+    def placed(self, attempt: Attempt, now: float) -> None:
         if not attempt.finished:
             self._placed_at = now
             if self._behind is not None:
-                self.fleet.effects.append(Wake(self._behind))
+                self.cluster.effects.append(Wake(self._behind))
 
-    def _decide(self, now: float) -> LiveAttempt | None:
+    def _decide(self, now: float) -> Attempt | None:
         pin = self._pin
         if not self.live and not self.history and not self._is_next(now):
             return None
@@ -143,7 +143,7 @@ class SequenceCall(PinnedCall):
         return True
 
     def _candidates(self) -> Sequence[Standing]:
-        roster, home = self.fleet.roster, self.fleet.ledger.home
+        roster, home = self.cluster.roster, self.cluster.ledger.home
         if self._pin.address is not None and not self._step.start:
             return [roster.node(self._pin.address).standing(self.model)]
         if home is not None and (self.spec.at_home or (home.is_listed and home.health.trouble is None)):
@@ -152,14 +152,14 @@ class SequenceCall(PinnedCall):
             return [roster.lanes.home.standing(self.model)]
         return [roster.node(address).standing(self.model) for address in by_hash(self._key, roster.addresses)]
 
-    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> LiveAttempt:
+    def _send(self, standing: Standing, kind: AttemptKind, now: float) -> Attempt:
         pin = self._pin
         pin.address, pin.lost = standing.node.address, False
         pin.confirmed |= self._step.start
         self.follows = None if self._ahead is None else self._ahead.owner
         return super()._send(standing, kind, now)
 
-    def _failed(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         super()._failed(attempt, verdict, reply, now)
         pin, setbacks, self._placed_at = self._pin, self._troubles(), None
         is_followed = self._behind is not None and bool(self._behind.live or self._behind.history)
@@ -173,7 +173,7 @@ class SequenceCall(PinnedCall):
         elif missed and not self._step.start:
             pin.address = None  # another process started it, if anyone did
 
-    def _ended(self, winner: LiveAttempt | None, reason: Reason | None, now: float) -> None:
+    def _ended(self, winner: Attempt | None, reason: Reason | None, now: float) -> None:
         super()._ended(winner, reason, now)
         pin, ahead, behind = self._pin, self._ahead, self._behind
         self._ahead = self._behind = None
@@ -186,12 +186,12 @@ class SequenceCall(PinnedCall):
             # Unless the server judged this step, the next would give a total that silently lacks it.
             is_judged = winner is not None or (bool(self.history) and self.history[-1].outcome in _JUDGED)
             behind._after_gap |= not is_judged
-            self.fleet.effects.append(Wake(behind))
+            self.cluster.effects.append(Wake(behind))
             return
         pin.last = ahead
         has_ended = self._step.end and winner is not None
         if ahead is None and (has_ended or (pin.address is None and not pin.lost)):
-            self.fleet.affinity.forget(self._key)
+            self.cluster.affinity.forget(self._key)
 
 
 def _admits(standing: Standing, now: float) -> bool:

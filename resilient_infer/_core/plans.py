@@ -1,7 +1,7 @@
 """Operations that take several calls: model control, settings, shared memory and merged reads.
 
 A plan is a generator. It yields calls to be made together, is sent their endings, and returns the
-endings that make up its result. Like all of the core it runs under the fleet's lock.
+endings that make up its result. Like all of the core it runs under the cluster's lock.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from .._records import Attempt, Outcome, Reason
 from ..policy import Policy
-from .fleet import Fleet
+from .cluster import Cluster
 from .ledger import Entry, Key
 from .state import Node
 from .terms import CallSpec, Ending, Kind, Scope
@@ -50,9 +50,9 @@ Clock = Callable[[], float]
 _AWAY = (Outcome.NOT_SENT, Outcome.NOT_READY, Outcome.LOST)
 
 
-def plan_for(fleet: Fleet, spec: CallSpec, policy: Policy, request: object, clock: Clock) -> Plan:
+def plan_for(cluster: Cluster, spec: CallSpec, policy: Policy, request: object, clock: Clock) -> Plan:
     assert spec.scope is not None
-    operation = _Operation(fleet, spec, policy, request, clock)
+    operation = _Operation(cluster, spec, policy, request, clock)
     return {
         Scope.LOAD: operation.load,
         Scope.UNLOAD: operation.unload,
@@ -64,8 +64,8 @@ def plan_for(fleet: Fleet, spec: CallSpec, policy: Policy, request: object, cloc
 
 
 class _Operation:
-    def __init__(self, fleet: Fleet, spec: CallSpec, policy: Policy, request: object, clock: Clock) -> None:
-        self._fleet, self._ledger = fleet, fleet.ledger
+    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, request: object, clock: Clock) -> None:
+        self._cluster, self._ledger = cluster, cluster.ledger
         self._spec, self._is_load = replace(spec, scope=None), spec.scope is Scope.LOAD
         self._policy, self._request, self._clock = policy, request, clock
 
@@ -82,18 +82,18 @@ class _Operation:
         for node in serving:  # one at a time, so that a bad reload does not reach them all
             if not _failures(endings):
                 endings |= yield from self._send_to([node])
-        for node in [self._fleet.roster.node(first.address), *endings]:
-            self._fleet.judge.model_installed(node, name, self._clock())
+        for node in [self._cluster.roster.node(first.address), *endings]:
+            self._cluster.judge.model_installed(node, name, self._clock())
         return self._conclude((Scope.LOAD, name), first, endings)
 
     def unload(self) -> Plan:
         name = self._spec.subject
-        if not self._fleet.roster.members:
+        if not self._cluster.roster.members:
             (found,) = yield [Leg(replace(self._spec, kind=Kind.QUERY), Question.SERVER)]
             if found.reason is not None:
                 return [found]
         is_allowed = self._ledger.is_ours(name) or self._policy._for_model(name).unload_any_model
-        if len(self._fleet.roster.everyone()) > 1 and not is_allowed:
+        if len(self._cluster.roster.everyone()) > 1 and not is_allowed:
             return [Ending(Reason.NOT_ALLOWED, None)]
         first = yield from self._try_on_one()
         if first.reason is not None:
@@ -136,7 +136,7 @@ class _Operation:
         if ledger.home is not None and ledger.home.address != ending.address:  # another call chose first
             (ending,) = yield [at_home]
         if ending.reason is None:
-            ledger.add_region(self._fleet.roster.node(ending.address), self._spec.subject, self._request)
+            ledger.add_region(self._cluster.roster.node(ending.address), self._spec.subject, self._request)
         return [ending]
 
     def unregister(self) -> Plan:
@@ -154,7 +154,7 @@ class _Operation:
         return ending
 
     def _reachable(self, but: str) -> list[Node]:
-        return [node for node in _reachable(self._fleet, self._clock()) if node.address != but]
+        return [node for node in _reachable(self._cluster, self._clock()) if node.address != but]
 
     def _send_to(self, nodes: Iterable[Node]) -> Steps[dict[Node, Ending]]:
         listed = list(nodes)
@@ -164,7 +164,7 @@ class _Operation:
     def _conclude(self, key: Key, first: Ending, endings: dict[Node, Ending]) -> list[Ending]:
         """Replicas that were away get the change later. One that refused it fails the call."""
         failures = _failures(endings)
-        for node in self._fleet.roster.everyone():
+        for node in self._cluster.roster.everyone():
             if node.address == first.address or (node in endings and not _was_away(endings[node])):
                 if key[0] is Scope.LOAD:  # an older setting may still be owed, an older load is void
                     self._ledger.settle(node, key)
@@ -179,9 +179,9 @@ class _Operation:
         return [Ending(failures[0].reason if is_local else Reason.PARTIAL, failures[0].reply, tuple(attempts))]
 
 
-def restore(fleet: Fleet, node: Node, clock: Clock) -> Plan:
+def restore(cluster: Cluster, node: Node, clock: Clock) -> Plan:
     """Give a replica what it is owed. Whatever it refuses is dropped, and calls then get its own error."""
-    ledger = fleet.ledger
+    ledger = cluster.ledger
     debt = ledger.debts.get(node)
     while debt is not None and debt.keys:
         key, only_if_absent = next(iter(debt.keys.items()))
@@ -189,7 +189,7 @@ def restore(fleet: Fleet, node: Node, clock: Clock) -> Plan:
         # What is lost twice may be what kills the replica.
         requests = entry.requests if entry and entry.losses.get(node, 0) < 2 else ()
         is_load = entry is not None and bool(requests) and key[0] is Scope.LOAD and entry.unloaded_at is None
-        if is_load and not (yield from _should_load(fleet, node, key[1], only_if_absent, clock)):
+        if is_load and not (yield from _should_load(cluster, node, key[1], only_if_absent, clock)):
             requests = ()
         for request in requests:
             (ending,) = yield [Leg(_direct(Kind.CONTROL, node, is_load=is_load), request)]
@@ -204,23 +204,23 @@ def restore(fleet: Fleet, node: Node, clock: Clock) -> Plan:
             debt.keys[key] = False
         debt.paid_at[key] = clock()
         if key[0] is not Scope.SETTINGS:
-            fleet.judge.model_installed(node, key[1] if key[0] is Scope.LOAD else None, clock())
+            cluster.judge.model_installed(node, key[1] if key[0] is Scope.LOAD else None, clock())
     return []
 
 
-def _should_load(fleet: Fleet, node: Node, name: str, only_if_absent: bool, clock: Clock) -> Steps[bool]:
-    nodes = [node, *(other for other in _reachable(fleet, clock()) if other is not node)]
+def _should_load(cluster: Cluster, node: Node, name: str, only_if_absent: bool, clock: Clock) -> Steps[bool]:
+    nodes = [node, *(other for other in _reachable(cluster, clock()) if other is not node)]
     answers = yield [Leg(_direct(Kind.QUERY, each), Question.INDEX) for each in nodes]
     states = [each.reply.get(name) if isinstance(each.reply, Mapping) else None for each in answers]
     if ModelState.UNLOADED in states and ModelState.READY not in states:
-        fleet.ledger.model_withdrawn(name)
+        cluster.ledger.model_withdrawn(name)
         return False
     # Many workers notice the same restart, and Triton would load the model once for each.
     return not only_if_absent or states[0] in (None, ModelState.OTHER)
 
 
-def _reachable(fleet: Fleet, now: float) -> list[Node]:
-    return [node for node in fleet.roster.everyone() if node.health.state(now) != "out"]
+def _reachable(cluster: Cluster, now: float) -> list[Node]:
+    return [node for node in cluster.roster.everyone() if node.health.state(now) != "out"]
 
 
 def _direct(kind: Kind, node: Node, subject: str = "", *, is_load: bool = False) -> CallSpec:

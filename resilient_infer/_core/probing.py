@@ -70,7 +70,7 @@ class Prober:
             return None
         if node.is_fronted and self._wire.pools_sockets:
             # A probe says nothing about the sockets of a lane, so one check stands for them all.
-            checks = self._wire.hides_drain and roster.ever_answered and not node.route.lane
+            checks = self._wire.hides_drain and roster.ever_answered and not node.route.number
             return 0.0 if checks and rested >= DRAIN_CHECK_EVERY else None
         has_others = len(roster.nodes) > 1
         # There is probably no other server behind a plain address, so a call must be overdue to cost a probe.

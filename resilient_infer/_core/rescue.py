@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from .health import Trouble
 from .hedging import STALL_FACTOR
-from .state import LiveAttempt, Standing
+from .state import Attempt, Standing
 
 # A trial goes where trouble is expected, so it gets little patience: a few times the usual latency.
 TRIAL_FACTOR = 3
@@ -19,12 +19,12 @@ STALLED_LEAST = 1.5
 WRITE_OFF_AFTER = 30.0
 
 
-def is_hopeless(attempt: LiveAttempt, now: float) -> bool:
+def is_hopeless(attempt: Attempt, now: float) -> bool:
     silence = now - max(attempt.node.silent_since, attempt.started)
     return silence >= WRITE_OFF_AFTER and bool(_heard_from(attempt))
 
 
-def is_stuck(attempt: LiveAttempt, now: float) -> bool:
+def is_stuck(attempt: Attempt, now: float) -> bool:
     node, standing = attempt.node, attempt.standing
     if node.silent_since <= now:
         return any(not attempt.exclusive or _can_take_over(each, now) for each in _heard_from(attempt))
@@ -47,7 +47,7 @@ def is_stuck(attempt: LiveAttempt, now: float) -> bool:
     return now - attempt.started > max(PATIENCE_LEAST, TRIAL_FACTOR * (usual or 0.0))
 
 
-def has_stalled(attempt: LiveAttempt, now: float) -> bool:
+def has_stalled(attempt: Attempt, now: float) -> bool:
     standing = attempt.standing
     since = max(attempt.started, standing.replied_at)
     if not (attempt.is_brief and attempt.call and attempt.call.policy.hedging) or now - since < STALLED_LEAST:
@@ -59,7 +59,7 @@ def has_stalled(attempt: LiveAttempt, now: float) -> bool:
     )
 
 
-def _heard_from(attempt: LiveAttempt) -> list[Standing]:
+def _heard_from(attempt: Attempt) -> list[Standing]:
     """Unless another replica answers, the silence may be on our side."""
     return [each for each in attempt.standing.model.standings if each.node.answered_at > attempt.node.silent_since]
 

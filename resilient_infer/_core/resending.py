@@ -16,7 +16,7 @@ from __future__ import annotations
 from math import inf
 
 from .._records import Outcome, Reason
-from .state import LiveAttempt, Node, Peer, Standing
+from .state import Attempt, Node, Peer, Standing
 from .terms import REFUSALS, Verdict
 
 
@@ -42,7 +42,7 @@ class Setbacks:
         self.has_loan = False
         self.fault: tuple[Standing, float, object] | None = None  # where, when sent, and the reply
 
-    def add(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def add(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         outcome, node = verdict.outcome, attempt.node
         self.tried.add(node)
         if outcome is Outcome.LOST:

@@ -55,7 +55,7 @@ class Roster:
         self.addresses, self.leaving = tuple(dict.fromkeys(addresses)), tuple(leaving[:LEAST])
         self._listed = {*addresses, *leaving}
         for node in self.nodes.values():
-            node.is_listed = node.address in self._listed and not node.route.lane
+            node.is_listed = node.address in self._listed and not node.route.number
         former, self.lanes = self.lanes, None
         if former is not None:
             former.home.is_fronted = False
@@ -156,7 +156,7 @@ class Roster:
         return node.is_listed and (node.is_fronted or self._ledger.is_restoring(node))
 
     def _bench_one(self, now: float) -> bool:
-        """One at a time, so that an outage of the whole fleet is no storm of connections."""
+        """One at a time, so that an outage of the whole cluster is no storm of connections."""
         for node in self.members if self._subset.has_spares else ():
             ailing = (each.model for each in latest(node.ailing))
             if node.health.trouble or any(model.was_seen and model.is_wanted(now) for model in ailing):
@@ -185,13 +185,13 @@ class Roster:
         if lanes is None or not self._wire.pools_sockets:
             return node.route
         if node is not lanes.home:
-            is_wary = not resendable or now - self.setback_at < WARY_FOR
-            return node.route if spec.kind is Kind.CHECK else lanes.route_to(node, is_wary=is_wary)
+            must_vet = not resendable or now - self.setback_at < WARY_FOR
+            return node.route if spec.kind is Kind.CHECK else lanes.route_to(node, must_vet=must_vet)
         seat = 0
         if spec.sequence is not None:
             key = (spec.model, spec.sequence.id)
             seat = self._affinity.seat(key, wants_first=self._ledger.holds_state, shares_first=self.is_serial)
-        return Route(node.address, 0, seat, is_wary=spec.kind is not Kind.CHECK)
+        return Route(node.address, 0, seat, must_vet=spec.kind is not Kind.CHECK)
 
     @property
     def is_serial(self) -> bool:
@@ -210,7 +210,7 @@ class Roster:
         elif trouble is Trouble.UNREACHABLE:
             # The server may be waiting for our old sockets to close. A silent lane is replaced instead.
             kept = self.kept_route()
-            lanes = [each for each in self.nodes.values() if each.is_fronted] if not node.route.lane else [node]
+            lanes = [each for each in self.nodes.values() if each.is_fronted] if not node.route.number else [node]
             self._effects.extend(Disconnect(each.route) for each in lanes if each.route != kept)
 
     def _tend_home(self, home: Node, now: float) -> None:

@@ -8,11 +8,11 @@ from math import inf
 from .._records import AttemptKind, Outcome, Reason
 from . import admission, hedging, picker, waiting
 from .call import Call
+from .cluster import MAX_ABANDONED
 from .events import HedgeWithheld
-from .fleet import MAX_ABANDONED
 from .health import Trouble
 from .resending import Setbacks
-from .state import LiveAttempt, Standing
+from .state import Attempt, Standing
 from .terms import REFUSALS, Verdict
 
 
@@ -23,29 +23,29 @@ class RoutedCall(Call):
 
     # What happened
 
-    def attempt_ended(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         if verdict.outcome is Outcome.SUCCESS:
-            self.fleet.judge.attempt_ended(attempt, verdict, reply, now)
+            self.cluster.judge.attempt_ended(attempt, verdict, reply, now)
             self._answer(attempt, reply, now)
             return
-        verdict = self.fleet.judge.refine(attempt, verdict, now)
-        self.fleet.judge.attempt_ended(attempt, verdict, reply, now)
+        verdict = self.cluster.judge.refine(attempt, verdict, now)
+        self.cluster.judge.attempt_ended(attempt, verdict, reply, now)
         self._failed(attempt, verdict, reply, now)
 
-    def attempt_written_off(self, attempt: LiveAttempt, verdict: Verdict, now: float) -> None:
+    def attempt_written_off(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
         self._failed(attempt, verdict, None, now)
         if self._setbacks is not None:
             self._setbacks.lost_at = min(self._setbacks.lost_at, attempt.started)
 
-    def attempt_stuck(self, attempt: LiveAttempt, now: float) -> None:
+    def attempt_stuck(self, attempt: Attempt, now: float) -> None:
         super().attempt_stuck(attempt, now)
         self._troubles().add_loss(attempt.node, attempt.started)
 
-    def _failed(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         outcome = verdict.outcome
         self._record(attempt, outcome, now)
         self._troubles().add(attempt, verdict, reply, now)
-        if verdict.is_bad_tls and not self.fleet.roster.has_peers:
+        if verdict.is_bad_tls and not self.cluster.roster.has_peers:
             self._troubles().halt(Reason.CALLER_ERROR)
         # A refusal explains less than a failure of the request itself, so it does not replace one.
         if self._reply_is_refusal or outcome not in REFUSALS:
@@ -58,7 +58,7 @@ class RoutedCall(Call):
             self._setbacks = Setbacks(self.policy.max_attempts)
         return self._setbacks
 
-    def _ended(self, winner: LiveAttempt | None, reason: Reason | None, now: float) -> None:
+    def _ended(self, winner: Attempt | None, reason: Reason | None, now: float) -> None:
         model, setbacks = self.model, self._setbacks
         if winner is not None:
             model.retries.earn()
@@ -68,24 +68,24 @@ class RoutedCall(Call):
         if setbacks is not None and setbacks.fault is not None:
             standing, started, reply = setbacks.fault
             if winner is not None:
-                self.fleet.judge.blame(standing, started, reply, now)
+                self.cluster.judge.blame(standing, started, reply, now)
             if setbacks.has_loan:
                 model.retries.close_loan(refund=winner is not None)
-                self.fleet.waiters.nudge(model)
+                self.cluster.waiters.nudge(model)
 
     # What to do next
 
-    def _decide(self, now: float) -> LiveAttempt | None:
+    def _decide(self, now: float) -> Attempt | None:
         for attempt in self.live:
             if not attempt.stuck:
                 return self._consider_hedge(attempt, now)
-        setbacks, roster = self._setbacks, self.fleet.roster
+        setbacks, roster = self._setbacks, self.cluster.roster
         candidates, is_limited = self._candidates(), admission.is_limited(self, now)
         if is_limited and admission.is_behind_others(self, candidates):
             return self._queue(candidates, now)
         # After a fault or a full queue, another connection would most likely only add to that server's load.
         if candidates is self.model.standings and not (setbacks and setbacks.owes_token and not roster.has_peers):
-            roster.spread(self.model, self.fleet.calls, now)
+            roster.spread(self.model, self.cluster.calls, now)
             candidates = self.model.standings
         if setbacks is None:
             free = admission.with_slot(self, candidates, now) if is_limited else candidates
@@ -102,13 +102,13 @@ class RoutedCall(Call):
     def _with_reserves(self, candidates: Sequence[Standing]) -> Sequence[Standing]:
         if candidates is not self.model.standings or any(each.trouble is None for each in candidates):
             return candidates
-        return [*candidates, *self.fleet.roster.reserves(self.model)]
+        return [*candidates, *self.cluster.roster.reserves(self.model)]
 
     def _worth_the_risk(self, candidates: Sequence[Standing], now: float) -> Sequence[Standing]:
         """A refusal is no proof if the model is ready by the time of its check, so a probe takes that risk."""
         if self.resendable or not self.runs_model:
             return candidates
-        return [each for each in candidates if not self.fleet.judge.is_unready(each, now)]
+        return [each for each in candidates if not self.cluster.judge.is_unready(each, now)]
 
     def _choose_first(self, candidates: Sequence[Standing], now: float) -> Standing | None:
         # Trials come first, or a replica that has recovered would never be noticed.
@@ -117,7 +117,7 @@ class RoutedCall(Call):
     def _pick(self, candidates: Sequence[Standing], now: float) -> Standing | None:
         return picker.pick(self.model, candidates, now)
 
-    def _resend(self, setbacks: Setbacks, everyone: Sequence[Standing], now: float) -> LiveAttempt | None:
+    def _resend(self, setbacks: Setbacks, everyone: Sequence[Standing], now: float) -> Attempt | None:
         stuck_on = [attempt.node for attempt in self.live]
         candidates = [each for each in everyone if setbacks.allows(each) and each.node not in stuck_on]
         rested = [each for each in candidates if setbacks.has_rested(each, now)]
@@ -132,7 +132,7 @@ class RoutedCall(Call):
         if standing is not None:
             return self._pay_and_send(setbacks, standing, now)
         if group:
-            self.fleet.call_roll((each.node for each in candidates), setbacks.lost_at, now)
+            self.cluster.call_roll((each.node for each in candidates), setbacks.lost_at, now)
             return self._wait(setbacks, candidates, "an answer", now)
         if len(free) < len(rested):
             return self._queue(self._candidates(), now)
@@ -152,11 +152,11 @@ class RoutedCall(Call):
 
     def _stay_away(
         self, setbacks: Setbacks, candidates: list[Standing], everyone: Sequence[Standing], now: float
-    ) -> LiveAttempt | None:
+    ) -> Attempt | None:
         """Until a replica that has asked for a pause may be tried again."""
         attempt = None
         if setbacks.owes_token:  # a busy replica is no outage
-            self.fleet.waiters.leave(self)
+            self.cluster.waiters.leave(self)
         else:
             attempt = self._wait(setbacks, candidates, self._awaited(candidates, everyone), now)
         if self.ending is None:
@@ -164,7 +164,7 @@ class RoutedCall(Call):
         return attempt
 
     def _awaited(self, candidates: list[Standing], everyone: Sequence[Standing]) -> Hashable:
-        """Members change with each tick of a large fleet's outage. A line named after them would wake in full."""
+        """Members change with each tick of a large cluster's outage. A line named after them would wake in full."""
         is_any = len(candidates) == len(everyone) and self._candidates() is self.model.standings
         return "any member" if is_any else tuple(candidates)
 
@@ -196,7 +196,7 @@ class RoutedCall(Call):
         least_bad = picker.pick_last_resort(fresh or broken)
         return [] if least_bad is None else [least_bad]
 
-    def _pay_and_send(self, setbacks: Setbacks, standing: Standing, now: float) -> LiveAttempt | None:
+    def _pay_and_send(self, setbacks: Setbacks, standing: Standing, now: float) -> Attempt | None:
         budget = self.model.retries
         if setbacks.owes_token:
             as_loan = setbacks.fault is not None and not setbacks.has_loan
@@ -216,19 +216,17 @@ class RoutedCall(Call):
     def _next_kind(self) -> AttemptKind:
         return "rescue" if self.live else "retry" if self.history else "first"
 
-    def _wait(
-        self, setbacks: Setbacks, candidates: list[Standing], awaited: Hashable, now: float
-    ) -> LiveAttempt | None:
-        fleet = self.fleet
-        if fleet.is_refused and not candidates and not self.live:
-            self.give_up(Reason.BAD_TARGET, now, reply=fleet.lookup_failure)
+    def _wait(self, setbacks: Setbacks, candidates: list[Standing], awaited: Hashable, now: float) -> Attempt | None:
+        cluster = self.cluster
+        if cluster.is_refused and not candidates and not self.live:
+            self.give_up(Reason.BAD_TARGET, now, reply=cluster.lookup_failure)
             return None
         limit = self.policy.max_wait
         if limit is None:
-            limit = waiting.MAX_WAIT if fleet.roster.ever_answered else waiting.MAX_WAIT_UNPROVEN
-        if not fleet.is_resolved:
+            limit = waiting.MAX_WAIT if cluster.roster.ever_answered else waiting.MAX_WAIT_UNPROVEN
+        if not cluster.is_resolved:
             limit = max(limit, waiting.MAX_WAIT_UNPROVEN)
-        newcomer = self not in fleet.waiters
+        newcomer = self not in cluster.waiters
         began = waiting.outage_start(self.model, limit, now, newcomer=newcomer)
         setbacks.outage_began = min(setbacks.outage_began, began)
         setbacks.began_waiting = min(setbacks.began_waiting, now)
@@ -243,13 +241,13 @@ class RoutedCall(Call):
         return None
 
     def _join(self, awaited: Hashable, now: float) -> None:
-        waiters = self.fleet.waiters
+        waiters = self.cluster.waiters
         if self not in waiters and len(waiters) >= self.policy.max_waiters and not self.live:
             self.give_up(Reason.TOO_MANY_WAITERS, now, reply=None)
         else:
             waiters.join(self, waiting.Line(self.model, awaited))
 
-    def _queue(self, candidates: Sequence[Standing], now: float) -> LiveAttempt | None:
+    def _queue(self, candidates: Sequence[Standing], now: float) -> Attempt | None:
         """This is no outage, so only the deadline ends it."""
         too_late = admission.too_late_at(self, candidates, now)
         if now >= too_late:
@@ -261,8 +259,8 @@ class RoutedCall(Call):
 
     # Giving up
 
-    def _stop_waiting(self, setbacks: Setbacks, candidates: list[Standing], now: float) -> LiveAttempt | None:
-        # What is known of the fleet may be stale, so no call fails without having tried.
+    def _stop_waiting(self, setbacks: Setbacks, candidates: list[Standing], now: float) -> Attempt | None:
+        # What is known of the cluster may be stale, so no call fails without having tried.
         chances = [
             each
             for each in admission.with_slot(self, candidates, now)
@@ -278,20 +276,20 @@ class RoutedCall(Call):
     def _fail(self, reason: Reason, now: float) -> None:
         self.give_up(reason, now, reply=self.reply if self.history else self._last_cause())
 
-    def _consider_hedge(self, first: LiveAttempt, now: float) -> LiveAttempt | None:
+    def _consider_hedge(self, first: Attempt, now: float) -> Attempt | None:
         hedge, setbacks = self._hedge, self._setbacks
         if not (self.resendable and self.policy.hedging) or len(self.live) > 1:
             return None
         if (hedge and hedge.attempt) or (setbacks and (setbacks.stop or setbacks.lost_at > -inf)):
             return None
-        roster = self.fleet.roster
+        roster = self.cluster.roster
         if not roster.has_peers or roster.home_for(self.spec) or (setbacks and (setbacks.fault or setbacks.busy_until)):
             return None
         due = hedging.due_at(first)
-        if now >= due and self.fleet.abandoned < MAX_ABANDONED:
+        if now >= due and self.cluster.abandoned < MAX_ABANDONED:
             hedge = self._hedge = hedge or hedging.Hedge(self.model)
             reported = hedge.withheld
-            roster.spread(self.model, self.fleet.calls, now)
+            roster.spread(self.model, self.cluster.calls, now)
             free = admission.with_slot(self, self.model.standings, now)
             others = [each for each in free if each is not first.standing]
             standing = hedge.choose(first, others, self.deadline, now)
@@ -299,7 +297,7 @@ class RoutedCall(Call):
                 hedge.attempt = self._send(standing, "hedge", now)
                 return hedge.attempt
             if not reported:
-                self.fleet.effects.append(HedgeWithheld(self.fleet.target, self.model.label, hedge.withheld))
+                self.cluster.effects.append(HedgeWithheld(self.cluster.target, self.model.label, hedge.withheld))
         self.wake_at = min(self.deadline, due if now < due else hedging.recheck_at(first, now))
         return None
 

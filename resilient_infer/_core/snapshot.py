@@ -1,4 +1,4 @@
-"""What users are shown of a fleet: one entry for each address, however many lanes lead there."""
+"""What users are shown of a cluster: one entry for each address, however many lanes lead there."""
 
 from __future__ import annotations
 

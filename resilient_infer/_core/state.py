@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .call import Call
 
 
-# Probes and lookups stop this long after the last call, so that a fleet can scale to zero.
+# Probes and lookups stop this long after the last call, so that a cluster can scale to zero.
 IDLE_AFTER = 3.0
 # Of a replica's models in trouble, a tick looks at this many, the latest to fail. Calls try the others.
 GLANCE = 64
@@ -56,7 +56,7 @@ class Node:
         self.used_at = -inf
         self.health = Health()
         self.server: Server | None = None
-        self.attempts: dict[LiveAttempt, None] = {}
+        self.attempts: dict[Attempt, None] = {}
         self.standings: dict[Model, Standing] = {}
         self.ailing: dict[Standing, None] = {}  # those of its standings that are in trouble
         self.erring: dict[Standing, None] = {}  # those whose last reply was an error
@@ -101,13 +101,13 @@ class Node:
 
 
 class Model:
-    """One model and version, across the fleet. Calls that name no model share the one without a name."""
+    """One model and version, across the cluster. Calls that name no model share the one without a name."""
 
     def __init__(self, name: str, version: str, cursor: int) -> None:
         self.name, self.version = name, version
         self.label = f"{name}/{version}" if version else name
         self.standings: list[Standing] = []  # on the current members
-        self.membership = -1  # the fleet's count of changes when `standings` was made
+        self.membership = -1  # the cluster's count of changes when `standings` was made
         self.latencies: dict[int, Latency] = {}
         self.limited_until = -inf  # on any replica
         self.front_limit = Limit()  # lanes come and go, so they share one
@@ -138,7 +138,7 @@ class Standing:
         self.node, self.model = node, model
         self.health = Health()
         self.limit = model.front_limit if node.is_fronted else Limit()
-        self.attempts: dict[LiveAttempt, None] = {}  # oldest first
+        self.attempts: dict[Attempt, None] = {}  # oldest first
         self.has_had_model = node.is_fronted and model.was_seen
         self.missing_at = -inf  # when a probe last found the model neither there nor on its way
         self.unready_at = -inf  # when a probe last found it on its way
@@ -166,8 +166,8 @@ class Standing:
         return self.node.health.has_room(now) and self.health.has_room(now)
 
 
-class LiveAttempt:
-    """One request on its way to one replica. It is counted from `Fleet.begin` to `Fleet.finish`."""
+class Attempt:
+    """One request on its way to one replica. It is counted from `Cluster.begin` to `Cluster.finish`."""
 
     __slots__ = (
         "aborted",

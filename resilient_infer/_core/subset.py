@@ -1,4 +1,4 @@
-"""Which replicas of a large fleet this process uses. Each process draws its own, so load stays even."""
+"""Which replicas of a large cluster this process uses. Each process draws its own, so load stays even."""
 
 from __future__ import annotations
 

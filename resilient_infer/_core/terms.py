@@ -44,10 +44,10 @@ class Route(NamedTuple):
     """Names a connection. Behind one address there are several, which may each reach another server."""
 
     address: str
-    lane: int = 0
+    number: int = 0
     # Where a connection is a pool of sockets, each of which may reach another server:
-    seat: int | None = None  # keep to one socket, since the server at its end holds state
-    is_wary: bool = False  # a new socket must show that it leads to a server before it is trusted with a request
+    socket: int | None = None  # keep to one socket, since the server at its end holds state
+    must_vet: bool = False  # a new socket must show that it leads to a server before it is trusted with a request
 
 
 @dataclass(eq=False, slots=True)

@@ -58,7 +58,7 @@ def restore(hub: Hub, node: Node) -> None:
     session = Session(hub.target, hub.transport, hub.protocol, Policy())
     try:
         request = Request(CallSpec(Kind.CONTROL), None, hub.probe_headers, None)
-        plan = _Run(session, request, plans.restore(hub.fleet, node, monotonic))
+        plan = _Run(session, request, plans.restore(hub.cluster, node, monotonic))
         slot = hub.slot_in_use(node.route) if node.is_fronted else None
         if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
             slot.pool.run_from_thread(plan.in_this_task, None)
@@ -69,7 +69,7 @@ def restore(hub: Hub, node: Node) -> None:
     except Exception:
         _log.exception("%s: could not restore the state of %s", hub.target.label, node.address)
     finally:
-        hub.decide(hub.fleet.ledger.restore_ended, node)
+        hub.decide(hub.cluster.ledger.restore_ended, node)
         session.close()
 
 
@@ -88,7 +88,7 @@ class _Run:
     @classmethod
     def of(cls, session: Session, request: Request) -> _Run:
         return cls(
-            session, request, plans.plan_for(session.hub.fleet, request.spec, session.policy, request, monotonic)
+            session, request, plans.plan_for(session.hub.cluster, request.spec, session.policy, request, monotonic)
         )
 
     def time_left(self) -> float | None:

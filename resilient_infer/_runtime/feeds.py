@@ -19,7 +19,7 @@ from typing import Any, Protocol
 from .. import _signals
 from .._cancel import CancelToken
 from .._core.pinned_calls import PinnedCall
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import Ending
 from .._forks import InheritedError
 from .._records import Reason
@@ -85,15 +85,15 @@ class Feed(BackgroundFlight):
         """Wake the pump and the consumer. Called from any thread."""
 
     @abstractmethod
-    def _start_pump(self, attempt: LiveAttempt, headers: Headers) -> None: ...
+    def _start_pump(self, attempt: Attempt, headers: Headers) -> None: ...
 
-    def _send(self, attempt: LiveAttempt) -> None:
+    def _send(self, attempt: Attempt) -> None:
         try:
             self._start_pump(attempt, self.headers_for(attempt))
         except Exception as error:
             self.report(attempt, Reply("", raised=error))
 
-    def _queue(self, attempt: LiveAttempt, reader: Reader, piece: bytes) -> Reply | None:
+    def _queue(self, attempt: Attempt, reader: Reader, piece: bytes) -> Reply | None:
         for item in reader.read(piece):
             if isinstance(item, Reply):
                 return item
@@ -103,7 +103,7 @@ class Feed(BackgroundFlight):
                 self._changed()
         return None
 
-    def _has_room(self, attempt: LiveAttempt) -> bool:
+    def _has_room(self, attempt: Attempt) -> bool:
         return len(self._items) < MAX_QUEUED or self._ending is not None or attempt.aborted
 
     def _poll(self) -> Any:
@@ -145,10 +145,10 @@ class ThreadFeed(Feed):
         with self._condition:
             self._condition.notify_all()
 
-    def _start_pump(self, attempt: LiveAttempt, headers: Headers) -> None:
+    def _start_pump(self, attempt: Attempt, headers: Headers) -> None:
         elastic_pool.run(partial(self._pump, attempt, headers))
 
-    def _pump(self, attempt: LiveAttempt, headers: Headers) -> None:
+    def _pump(self, attempt: Attempt, headers: Headers) -> None:
         slot: Slot[Any] | None = None
         try:
             slot, reader = self.hub.pool.acquire(attempt, attempt.route), self._new_reader()
@@ -161,7 +161,7 @@ class ThreadFeed(Feed):
             reply = Reply("", raised=error)
         self.report(attempt, reply, slot)
 
-    def _receive(self, attempt: LiveAttempt, reader: Reader, piece: bytes) -> Reply | None:
+    def _receive(self, attempt: Attempt, reader: Reader, piece: bytes) -> Reply | None:
         ending = self._queue(attempt, reader, piece)
         with self._condition:
             self._condition.wait_for(lambda: ending or self._has_room(attempt))
@@ -173,7 +173,7 @@ class TaskFeed(Feed):
         super().__init__(session, request, new_reader)
         self._pool = self.hub.loop_pool()
         self._event = asyncio.Event()
-        self._pumps: dict[asyncio.Task[None], LiveAttempt] = {}
+        self._pumps: dict[asyncio.Task[None], Attempt] = {}
 
     async def take(self) -> Any:
         """The next item, or the `Ending`."""
@@ -203,16 +203,16 @@ class TaskFeed(Feed):
         self._event.set()
         self._event.clear()
 
-    def _start_pump(self, attempt: LiveAttempt, headers: Headers) -> None:
+    def _start_pump(self, attempt: Attempt, headers: Headers) -> None:
         self._pool.call_soon(self._spawn, attempt, headers)
 
-    def _spawn(self, attempt: LiveAttempt, headers: Headers) -> None:
+    def _spawn(self, attempt: Attempt, headers: Headers) -> None:
         task = self._pool.spawn(self._pump(attempt, headers))
         self._pumps[task] = attempt
         task.add_done_callback(self._pumps.pop)
         keep_handle(attempt, partial(self._pool.call_soon, task.cancel))
 
-    async def _pump(self, attempt: LiveAttempt, headers: Headers) -> None:
+    async def _pump(self, attempt: Attempt, headers: Headers) -> None:
         slot: Slot[Any] | None = None
         try:
             slot, reader = self._pool.acquire(attempt, attempt.route), self._new_reader()
@@ -228,7 +228,7 @@ class TaskFeed(Feed):
             reply = Reply("", raised=error)
         self.report(attempt, reply, slot)
 
-    async def _receive(self, attempt: LiveAttempt, reader: Reader, piece: bytes) -> Reply | None:
+    async def _receive(self, attempt: Attempt, reader: Reader, piece: bytes) -> Reply | None:
         ending = self._queue(attempt, reader, piece)
         while not (ending or self._has_room(attempt)):
             await self._event.wait()

@@ -18,7 +18,7 @@ from .._cancel import CancelToken
 from .._core.call import Call
 from .._core.calls import new_call
 from .._core.plans import Question
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import CallSpec, Verdict
 from .._protocols.base import FAULT, NOT_SENT
 from .._records import Outcome, Reason
@@ -86,13 +86,13 @@ class Flight(ABC):
         self.token = token
         return token._watched_by(self.cancel)
 
-    def begin(self, *, can_block: bool) -> LiveAttempt | None:
+    def begin(self, *, can_block: bool) -> Attempt | None:
         return self.hub.decide(self._begin, can_block)
 
-    def _begin(self, can_block: bool, now: float) -> LiveAttempt | None:
+    def _begin(self, can_block: bool, now: float) -> Attempt | None:
         session = self.session
         self.call = call = new_call(
-            self.hub.fleet, self.request.spec, session.policy, self._deadline, can_block=can_block
+            self.hub.cluster, self.request.spec, session.policy, self._deadline, can_block=can_block
         )
         call.owner = self
         session.flights.add(self)
@@ -102,7 +102,7 @@ class Flight(ABC):
             call.cancel(Reason.CANCELLED, now)
         return call.advance(now)
 
-    def advance(self) -> LiveAttempt | None:
+    def advance(self) -> Attempt | None:
         return self.hub.decide(self.call.advance)
 
     def cancel(self, reason: Reason = Reason.CANCELLED) -> bool:
@@ -119,18 +119,18 @@ class Flight(ABC):
             if self.watch is not None:
                 self.watch.ended(self.call)
 
-    def headers_for(self, attempt: LiveAttempt) -> Headers:
+    def headers_for(self, attempt: Attempt) -> Headers:
         headers, watch = self.request.headers(), self.watch
         return headers if watch is None else watch.attempt_began(self.call, attempt, self.request.message, headers)
 
     def time_left(self, until: float | None = None) -> float | None:
         return time_until(self._deadline if until is None else until)
 
-    def time_limit(self, attempt: LiveAttempt) -> float | None:
+    def time_limit(self, attempt: Attempt) -> float | None:
         """For the transport. A deadline on the wire is a cancellation, so an attempt that is to run on has none."""
         return None if attempt.spared_for or self._deadline == inf else time_until(self._deadline)
 
-    def report(self, attempt: LiveAttempt, reply: Reply | None, slot: Slot[Any] | None = None) -> None:
+    def report(self, attempt: Attempt, reply: Reply | None, slot: Slot[Any] | None = None) -> None:
         """An attempt has ended. `reply` is None if it was cancelled from outside."""
         verdict = self._classify(reply)
         attempt.handle = None
@@ -145,11 +145,11 @@ class Flight(ABC):
             verdict = replace(verdict, may_have_run=True)
         self._settle(attempt, verdict, reply)
 
-    def _settle(self, attempt: LiveAttempt, verdict: Verdict, reply: Reply | None) -> None:
-        self.hub.decide(self.hub.fleet.report, attempt, verdict, reply)
+    def _settle(self, attempt: Attempt, verdict: Verdict, reply: Reply | None) -> None:
+        self.hub.decide(self.hub.cluster.report, attempt, verdict, reply)
         self.wake()
 
-    def _check_refusal(self, attempt: LiveAttempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
+    def _check_refusal(self, attempt: Attempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
         """Asks the server whether the model is ready. If it is, the refusal was the model's own, so it has run."""
         hub, spec, is_serving = self.hub, self.request.spec, None
         try:

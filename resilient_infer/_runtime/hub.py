@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from .. import _telemetry
+from .._core.cluster import Cluster
 from .._core.effects import Abort, Assist, Attend, Disconnect, Effect, LookUp, Probe, Restore, Wake
-from .._core.fleet import Fleet
 from .._core.terms import Route
 from .._forks import InheritedError
 from .._protocols.base import ServerProtocol
@@ -32,7 +32,7 @@ class Hub:
 
     def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol) -> None:
         self.target, self.transport, self.protocol = target, transport, protocol
-        self.fleet = Fleet(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
+        self.cluster = Cluster(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
         self.clients: set[object] = set()  # a token for each open client
         self.probe_headers: Callable[[], Headers] = tuple
         self.journal = Journal(target.label)
@@ -44,7 +44,7 @@ class Hub:
 
     def decide(self, decision: Callable[..., T], *args: Any) -> T:
         """Run `decision(*args, now)` under the lock, and then carry out what it asked for."""
-        pending = self.fleet.effects
+        pending = self.cluster.effects
         with self._lock:
             result = decision(*args, monotonic())
             if not pending:

@@ -60,7 +60,7 @@ class Lookups:
         hub, publish = self._hub, partial(self._publish, run)
         assert self._source is not None
         try:
-            down = [each.address for each in hub.decide(hub.fleet.snapshot) if each.state == "out"]
+            down = [each.address for each in hub.decide(hub.cluster.snapshot) if each.state == "out"]
             self._source.follow(publish, down)
         except Exception as error:
             _log.debug("%s: the lookup raised", hub.target.label, exc_info=True)
@@ -82,4 +82,4 @@ class Lookups:
     def _report(self, listing: Listing) -> None:
         hub = self._hub
         failure = hub.transport.unreachable(listing.problem) if listing.problem else None
-        hub.decide(hub.fleet.looked_up, listing, failure)
+        hub.decide(hub.cluster.looked_up, listing, failure)

@@ -15,8 +15,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .. import _forks
+from .._core.cluster import TICK
 from .._core.effects import Probe
-from .._core.fleet import TICK
 from .._core.probing import PROBE_TIMEOUT
 from .._core.state import Node
 from .._core.terms import ProbeResult, Route
@@ -67,16 +67,16 @@ class Monitor:
             self._inbox.put(item)
         if is_starting and start_thread("monitor", self._run) is None:
             self._running = False
-            self._hub.decide(self._hub.fleet.left_unattended)
+            self._hub.decide(self._hub.cluster.left_unattended)
 
     def _run(self) -> None:
         hub = self._hub
         while True:
-            active = not self._stopping and hub.decide(hub.fleet.tick)
+            active = not self._stopping and hub.decide(hub.cluster.tick)
             hub.journal.catch_up(monotonic(), is_last_chance=not active)
             unused = not active and not hub.clients
             if not active and hub.transport.wire.hides_drain:
-                hub.disconnect(but=hub.decide(lambda now: hub.fleet.roster.kept_route()))
+                hub.disconnect(but=hub.decide(lambda now: hub.cluster.roster.kept_route()))
             if unused:
                 hub.disconnect()
                 hub.probe_headers = tuple
@@ -104,7 +104,7 @@ class Monitor:
         self._probes = {thread for thread in self._probes if thread.is_alive()}
         thread = start_thread("probe", self._probe, probe)
         if thread is None:
-            self._hub.decide(self._hub.fleet.probed, probe, None)
+            self._hub.decide(self._hub.cluster.probed, probe, None)
         else:
             self._probes.add(thread)
 
@@ -115,7 +115,7 @@ class Monitor:
                 result = self._ask(probe)
         except Exception:
             _log.debug("%s: could not probe %s", hub.target.label, probe.node.address, exc_info=True)
-        hub.decide(hub.fleet.probed, probe, result)
+        hub.decide(hub.cluster.probed, probe, result)
 
     def _ask(self, probe: Probe) -> ProbeResult:
         hub = self._hub

@@ -1,4 +1,4 @@
-"""The connections to a fleet. One that is replaced stays open until its last user has left."""
+"""The connections to a cluster. One that is replaced stays open until its last user has left."""
 
 from __future__ import annotations
 
@@ -75,4 +75,4 @@ class Pool(Generic[C]):
 
 
 def _is_on(route: Route, lane: Route | None) -> bool:
-    return lane is not None and (route.address, route.lane) == (lane.address, lane.lane)
+    return lane is not None and (route.address, route.number) == (lane.address, lane.number)

@@ -38,9 +38,9 @@ class Registry:
 
     def _forget_unused(self) -> None:
         unused = [key for key, hub in self._hubs.items() if not hub.clients and not hub.monitor.is_running]
-        unused.sort(key=lambda key: self._hubs[key].fleet.used_at, reverse=True)
+        unused.sort(key=lambda key: self._hubs[key].cluster.used_at, reverse=True)
         for rank, key in enumerate(unused):
-            if rank >= MAX_REMEMBERED or time.monotonic() - self._hubs[key].fleet.used_at > REMEMBER_FOR:
+            if rank >= MAX_REMEMBERED or time.monotonic() - self._hubs[key].cluster.used_at > REMEMBER_FOR:
                 del self._hubs[key]
 
     def hubs(self) -> list[Hub]:
@@ -59,12 +59,12 @@ def _after_fork_in_child() -> None:
     current = Registry()
 
 
-def _fleets() -> list[tuple[str, tuple[Replica, ...]]]:
-    return [(hub.target.label, hub.decide(hub.fleet.snapshot)) for hub in current.hubs() if hub.clients]
+def _clusters() -> list[tuple[str, tuple[Replica, ...]]]:
+    return [(hub.target.label, hub.decide(hub.cluster.snapshot)) for hub in current.hubs() if hub.clients]
 
 
 def _losers_run_on() -> bool:
-    return any(hub.fleet.abandoned and hub.fleet.wire.cancel_stops_work for hub in current.hubs())
+    return any(hub.cluster.abandoned and hub.cluster.wire.cancel_stops_work for hub in current.hubs())
 
 
 def _at_exit() -> None:
@@ -80,4 +80,4 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork_in_child)
 _forks.unfinished.append(_losers_run_on)
 atexit.register(_at_exit)
-_telemetry.fleets = _fleets
+_telemetry.clusters = _clusters

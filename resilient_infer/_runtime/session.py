@@ -44,7 +44,7 @@ class Session:
 
     def replicas(self) -> tuple[Replica, ...]:
         hub = self.hub
-        return hub.decide(hub.fleet.snapshot)
+        return hub.decide(hub.cluster.snapshot)
 
     def close(self) -> None:
         """Cancel this client's calls."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._core.affinity import MAX_IDLE_SEQUENCES, SequenceKey
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import Route
 from .._transport.base import Duplex, Headers, Reply, Source
 from .pool import Slot
@@ -33,7 +33,7 @@ class Item:
 @dataclass(eq=False, slots=True)
 class Sent:
     entry: Entry
-    attempt: LiveAttempt
+    attempt: Attempt
     parts: int = 0  # its responses that were not marked as its last
     has_twin: bool = False  # another request has had the same id, so either may have got the other's responses
 

@@ -13,7 +13,7 @@ from math import inf
 from time import monotonic
 
 from .._core.pinned_calls import PinnedCall
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import CallSpec, Ending, Kind, Route, StreamPin
 from .._protocols.base import ANY_STATUS
 from .._records import Outcome, Reason
@@ -47,7 +47,7 @@ class Entry(BackgroundFlight):
         self.last_item: Item | None = None  # of its latest attempt, until the core has decided what that means
         self.unanswered_on: Leg | None = None
 
-    def _send(self, attempt: LiveAttempt) -> None:
+    def _send(self, attempt: Attempt) -> None:
         follows, self.call.follows = self.call.follows, None
         if self.watch is not None:  # a leg's headers stand for all its requests, so they carry the context of none
             self.watch.attempt_began(self.call, attempt, self.request.message, ())
@@ -65,7 +65,7 @@ class Entry(BackgroundFlight):
         if self.request.spec.sequence is not None:
             self.hub.decide(self.call.placed, attempt)
 
-    def commit(self, attempt: LiveAttempt) -> bool:
+    def commit(self, attempt: Attempt) -> bool:
         return self.hub.decide(self.call.commit, attempt)
 
 
@@ -170,7 +170,7 @@ class Stream:
 
     # Legs
 
-    def place(self, entry: Entry, attempt: LiveAttempt, follows: Entry | None) -> tuple[Leg, Sent, list[Sent]]:
+    def place(self, entry: Entry, attempt: Attempt, follows: Entry | None) -> tuple[Leg, Sent, list[Sent]]:
         route, sent, headers = attempt.route, Sent(entry, attempt), None
         while True:
             with self._lock:
@@ -249,7 +249,7 @@ class Stream:
         if reply.status == "OK":
             reply = Reply("CANCELLED", message="the server ended the stream without answering")
         verdict = self.session.hub.protocol.classify(CallSpec(Kind.STREAM), None, reply)
-        may_differ = verdict.is_bad_tls and self.session.hub.fleet.roster.has_peers
+        may_differ = verdict.is_bad_tls and self.session.hub.cluster.roster.has_peers
         if pending and verdict.outcome is Outcome.CALLER_ERROR and not may_differ:
             self.cancel(Reason.CALLER_ERROR, reply)  # an expired token, say: no leg would do better
         elif pending and leg.ends_on_error and verdict.outcome not in (*_BROKEN, Outcome.CALLER_ERROR):

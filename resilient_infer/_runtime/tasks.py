@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import Ending
 from .._transport.base import Reply
 from .flight import Flight, Request
@@ -21,13 +21,13 @@ CANCEL_AGAIN_AFTER = 0.25  # ample for a clean-up that is under way
 
 class _TaskFlight(Flight):
     _woken: asyncio.Future[None] | None = None
-    _awaited: LiveAttempt | None = None
+    _awaited: Attempt | None = None
     _interrupted = _is_woken = False
 
     def __init__(self, session: Session, request: Request) -> None:
         super().__init__(session, request)
         self._pool = self.hub.loop_pool()
-        self._tasks: list[tuple[LiveAttempt, asyncio.Task[None]]] = []
+        self._tasks: list[tuple[Attempt, asyncio.Task[None]]] = []
 
     def wake(self) -> None:
         if self._awaited is None:
@@ -83,7 +83,7 @@ class _TaskFlight(Flight):
                     timer.cancel()
         self._is_woken = False
 
-    async def _await(self, attempt: LiveAttempt) -> None:
+    async def _await(self, attempt: Attempt) -> None:
         pool, left = self._pool, self.time_left()
         task: Any = asyncio.current_task(pool.loop)
         cancels = task.cancelling()
@@ -103,14 +103,14 @@ class _TaskFlight(Flight):
             if timer is not None:
                 timer.cancel()
 
-    def _interrupt(self, attempt: LiveAttempt, task: asyncio.Task[Any]) -> None:
+    def _interrupt(self, attempt: Attempt, task: asyncio.Task[Any]) -> None:
         if self._awaited is attempt and not self._interrupted:
             self._interrupted = task.cancel()
 
     def _expire(self) -> None:
         self.hub.decide(self.call.expire)
 
-    def _send(self, attempt: LiveAttempt) -> None:
+    def _send(self, attempt: Attempt) -> None:
         task = self._pool.spawn(self._attempt(attempt))
         self._tasks = [entry for entry in self._tasks if not entry[1].done()]
         self._tasks.append((attempt, task))
@@ -118,7 +118,7 @@ class _TaskFlight(Flight):
         if attempt.aborted:
             task.cancel()
 
-    async def _attempt(self, attempt: LiveAttempt) -> None:
+    async def _attempt(self, attempt: Attempt) -> None:
         request, pool, slot = self.request, self._pool, None
         try:
             headers = self.headers_for(attempt)

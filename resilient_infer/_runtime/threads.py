@@ -11,7 +11,7 @@ from math import inf
 
 from .. import _signals
 from .._cancel import CancelToken
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import Ending
 from .._transport.base import Cancel, Reply
 from .flight import Flight, Request
@@ -20,7 +20,7 @@ from .workers import Timer, scheduler
 
 
 class _ThreadedFlight(Flight):
-    def _send(self, attempt: LiveAttempt) -> None:
+    def _send(self, attempt: Attempt) -> None:
         request, hub, slot = self.request, self.hub, None
         try:
             headers = self.headers_for(attempt)
@@ -28,7 +28,9 @@ class _ThreadedFlight(Flight):
             if by_closing and len(hub.clients) > 1 and not attempt.is_brief:
                 attempt.blocking = by_closing = False  # other clients would keep the connection open
             expendable = (
-                by_closing and attempt.resendable and (attempt.route.lane > 0 or len(hub.fleet.roster.addresses) > 1)
+                by_closing
+                and attempt.resendable
+                and (attempt.route.number > 0 or len(hub.cluster.roster.addresses) > 1)
             )
             slot = hub.pool.acquire(attempt, attempt.route, expendable=expendable)
             if by_closing:
@@ -54,7 +56,7 @@ class _ThreadedFlight(Flight):
             raise
 
 
-def keep_handle(attempt: LiveAttempt, cancel: Cancel) -> None:
+def keep_handle(attempt: Attempt, cancel: Cancel) -> None:
     attempt.handle = cancel
     if attempt.aborted:
         cancel()
@@ -134,7 +136,7 @@ class BackgroundFlight(_ThreadedFlight):
             self._drive(self.advance())
         self._finish_if_ended()
 
-    def _drive(self, attempt: LiveAttempt | None) -> None:
+    def _drive(self, attempt: Attempt | None) -> None:
         while attempt is not None:
             self._send(attempt)
             attempt = self.advance()

@@ -20,7 +20,7 @@ _UNKNOWN: Any = object()
 _known: tuple[object, object, Sdk | None] = (None, None, None)
 
 #: Each target that has a client, with its replicas. The runtime sets this.
-fleets: Callable[[], Iterable[tuple[str, Iterable[Replica]]]] = tuple
+clusters: Callable[[], Iterable[tuple[str, Iterable[Replica]]]] = tuple
 
 
 def origin() -> Origin | None:
@@ -49,7 +49,7 @@ def _look_again(tracers: object, meters: object) -> Sdk | None:
     try:
         from . import sdk
 
-        found = sdk.current(lambda: fleets())
+        found = sdk.current(lambda: clusters())
     except Exception:
         _log.exception("OpenTelemetry could not be used, so there are no spans or metrics")
         _known = (tracers, meters, None)

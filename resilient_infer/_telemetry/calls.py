@@ -13,7 +13,7 @@ from opentelemetry.trace import Span, SpanKind, Status, StatusCode
 
 from .._core.call import Call
 from .._core.events import brief
-from .._core.state import LiveAttempt
+from .._core.state import Attempt
 from .._core.terms import CallSpec, Ending, Verdict
 from .._records import Outcome, Reason
 from .._transport.base import Headers, Reply, Transport
@@ -60,7 +60,7 @@ class CallWatch:
 
     # Attempts
 
-    def attempt_began(self, call: Call, attempt: LiveAttempt, message: object, headers: Headers) -> Headers:
+    def attempt_began(self, call: Call, attempt: Attempt, message: object, headers: Headers) -> Headers:
         """Returns the headers to send."""
         with self._lock:
             if self._ending is None:
@@ -77,7 +77,7 @@ class CallWatch:
         return (span and self._with_context(span, headers)) or headers
 
     @harmless
-    def _open_attempt(self, attempt: LiveAttempt, message: object, resends: int) -> Span | None:
+    def _open_attempt(self, attempt: Attempt, message: object, resends: int) -> Span | None:
         tracer, address = self._origin.tracer, attempt.node.address
         if tracer is None or self._span is None:
             return None
@@ -96,7 +96,7 @@ class CallWatch:
         replaced = {*ours, *names.TRACE_HEADERS} if names.TRACE_HEADERS[0] in ours else ours
         return (*(pair for pair in headers if pair[0].lower() not in replaced), *ours.items())
 
-    def attempt_ended(self, attempt: LiveAttempt, outcome: Outcome, reply: Reply | None) -> None:
+    def attempt_ended(self, attempt: Attempt, outcome: Outcome, reply: Reply | None) -> None:
         now, succeeded = monotonic(), outcome is Outcome.SUCCESS
         with self._lock:
             self._running, self._idle_since = self._running - 1, now
@@ -165,7 +165,7 @@ class AttemptWatch:
         self._unended = [(call, span)]
         self._is_http = is_http
 
-    def ended(self, attempt: LiveAttempt, verdict: Verdict | None, reply: Reply | None) -> None:
+    def ended(self, attempt: Attempt, verdict: Verdict | None, reply: Reply | None) -> None:
         """Only the first word counts. There is no verdict on an attempt that the core has aborted."""
         try:
             call, span = self._unended.pop()  # atomic, so one thread gets it

@@ -16,7 +16,7 @@ from .._records import Reason, Replica, ReplicaState
 from . import names
 from .harmless import harmless
 
-Fleets: TypeAlias = Callable[[], Iterable[tuple[str, Iterable[Replica]]]]
+Clusters: TypeAlias = Callable[[], Iterable[tuple[str, Iterable[Replica]]]]
 Labels: TypeAlias = dict[str, str]
 
 # An SDK keeps every series for the life of the process, and each of these multiplies their number.
@@ -40,8 +40,8 @@ class _Bounded:
 
 
 class Metrics:
-    def __init__(self, meter: Meter, fleets: Fleets) -> None:
-        self._fleets = fleets
+    def __init__(self, meter: Meter, clusters: Clusters) -> None:
+        self._clusters = clusters
         self._targets, self._models = _Bounded(MAX_TARGETS), _Bounded(MAX_MODELS)
         by_replica = os.environ.get(names.BY_REPLICA, "") not in ("", "0")
         self._replicas = _Bounded(MAX_REPLICAS) if by_replica else None
@@ -100,7 +100,7 @@ class Metrics:
 
     def _count_replicas(self, options: CallbackOptions) -> list[Observation]:
         counts: Counter[tuple[tuple[str, str], ...]] = Counter()
-        for target, replicas in self._fleets():
+        for target, replicas in self._clusters():
             labels = self.labels(target, "", exists=False)
             # With no replica at all, "up" must still read zero.
             groups: list[tuple[Labels, str]] = [(self._of_replica(each.address), each.state) for each in replicas]

@@ -11,7 +11,7 @@ from opentelemetry import context, metrics, trace
 from . import names
 from .calls import Origin
 from .harmless import harmless
-from .metrics import Fleets, Metrics
+from .metrics import Clusters, Metrics
 
 
 class Sdk:
@@ -26,7 +26,7 @@ class Sdk:
 _by_provider: dict[int, tuple[object, Metrics]] = {}
 
 
-def current(fleets: Fleets) -> Sdk | None:
+def current(clusters: Clusters) -> Sdk | None:
     if names.SCOPE in map(str.strip, os.environ.get(names.DISABLED, "").split(",")):
         return None
     tracers, meters = trace.get_tracer_provider(), metrics.get_meter_provider()
@@ -36,7 +36,7 @@ def current(fleets: Fleets) -> Sdk | None:
         return None
     if id(meters) not in _by_provider:  # instruments are made once, though a tracer may come later
         meter = meters.get_meter(names.SCOPE, _version()) if has_metrics else metrics.NoOpMeter(names.SCOPE)
-        _by_provider.setdefault(id(meters), (meters, Metrics(meter, fleets)))
+        _by_provider.setdefault(id(meters), (meters, Metrics(meter, clusters)))
     return Sdk(tracers.get_tracer(names.SCOPE, _version()) if has_traces else None, _by_provider[id(meters)][1])
 
 

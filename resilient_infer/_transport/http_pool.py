@@ -107,8 +107,8 @@ class _Sockets(Generic[L]):
     def __init__(self, route: Route, settings: HttpSettings, new_link: Callable[[], L]) -> None:
         self._new_link: Callable[[], L] = new_link
         self._ping = HttpMessage("GET", settings.ping_path)
-        self._holds_state = route.seat is not None
-        self._is_wary = route.is_wary
+        self._holds_state = route.socket is not None
+        self._must_vet = route.must_vet
         self._lock = threading.Lock()
         self._idle: deque[_Lease[L]] = deque()  # the last is used first
         self._spent: list[L] = []
@@ -125,7 +125,7 @@ class _Sockets(Generic[L]):
                 if lease.link.is_alive():
                     return lease
                 self._spent.append(lease.link)
-        return _Lease(self._new_link(), next(self._numbers), is_proven=not self._is_wary)
+        return _Lease(self._new_link(), next(self._numbers), is_proven=not self._must_vet)
 
     def _give_back(self, lease: _Lease[L], reply: Reply | None) -> None:
         is_kept = reply is not None and reply.status == "OK"
@@ -133,7 +133,7 @@ class _Sockets(Generic[L]):
             # KServe and MLServer close after a 500 without saying so. Behind a balancer, another socket
             # may lead to a server that does better.
             lease.is_proven = not reply.status.startswith("5")
-            is_kept = self._holds_state or (lease.is_proven and not self._is_wary)
+            is_kept = self._holds_state or (lease.is_proven and not self._must_vet)
         with self._lock:
             if self._closed or not is_kept:
                 self._spent.append(lease.link)

@@ -19,7 +19,7 @@ from ._rpc import Rpc
 from ._stream import Responses
 
 
-class FleetChannel(grpc.Channel):
+class ClusterChannel(grpc.Channel):
     def __init__(self, session: Session) -> None:
         self.session = session
         # Stock runs one client's callbacks one at a time, and programs rely on that.

@@ -16,7 +16,7 @@ from .. import _forks
 from .._failures import for_callback
 from ..discovery._target import Url
 from ..policy import Policy
-from ._channel import FleetChannel, UnaryMethod
+from ._channel import ClusterChannel, UnaryMethod
 from ._common import GrpcClientBase, restore_errors
 from ._endings import to_error
 from ._requests import Path, open_session
@@ -50,7 +50,7 @@ class InferenceServerClient(GrpcClientBase, stock.InferenceServerClient):
     ) -> None:
         files = (root_certificates, private_key, certificate_chain)
         session = open_session(url, ssl, files, creds, keepalive_options, channel_args, policy)
-        channel = FleetChannel(session)
+        channel = ClusterChannel(session)
         self._callbacks = channel.callbacks
         self._set_up(session, verbose)
         self._use_channel(channel)

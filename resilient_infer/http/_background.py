@@ -78,7 +78,7 @@ class Backlog:
                 self._changed.wait(_signals.span())
 
     def _limit(self) -> int:
-        limit = self._concurrency * max(1, len(self._session.hub.fleet.roster.addresses))
+        limit = self._concurrency * max(1, len(self._session.hub.cluster.roster.addresses))
         return min(limit, self._most or limit)
 
     def _start(self, request: Request, pending: Pending) -> None:

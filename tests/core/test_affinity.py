@@ -18,7 +18,7 @@ def test_steps_are_sent_in_order_to_one_replica_and_never_hedged():
     assert [job.total for job in jobs] == list(range(1, 11))
     assert len(shares(jobs)) == 1
     assert all(job.kinds == ["first"] for job in jobs)
-    assert len(world.fleet.affinity) == 0
+    assert len(world.cluster.affinity) == 0
 
 
 def test_sequences_spread_over_the_fleet_the_same_way_in_every_process():
@@ -63,7 +63,7 @@ def test_calls_that_need_shared_memory_go_to_one_replica_and_wait_for_it():
     world = World()
     world["a"].set("down")
     home = world.call(spec=CallSpec(Kind.CONTROL, at_home=True)).route[-1]
-    world.fleet.ledger.add_region(world.fleet.roster.node(home), "system/r", None)
+    world.cluster.ledger.add_region(world.cluster.roster.node(home), "system/r", None)
     world["a"].set("up")
     jobs = world.calls(300, spec=CallSpec(Kind.INFER, "m", at_home=True))
     world[home].set("down")
@@ -82,7 +82,7 @@ def test_a_step_that_expires_in_line_loses_the_sequence_for_those_behind_it():
 
 def test_sequences_start_where_the_shared_memory_is():
     world = World()
-    world.fleet.ledger.add_region(world.fleet.roster.node("b"), "system/r", None)
+    world.cluster.ledger.add_region(world.cluster.roster.node("b"), "system/r", None)
     assert shares([world.call(spec=step(n, start=True)) for n in range(1, 20)]) == {"b": 19}
 
 

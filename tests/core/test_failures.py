@@ -31,7 +31,7 @@ def test_a_refused_call_goes_elsewhere_for_free(mode, policy):
     world.run(1)
     assert not failed(jobs)
     assert all(job.executions == 1 for job in jobs)
-    assert world.fleet.model("m", "").retries.tokens == 10
+    assert world.cluster.model("m", "").retries.tokens == 10
 
 
 def test_hundreds_of_calls_lost_together_are_all_resent():

@@ -92,6 +92,6 @@ def test_where_a_cancel_does_harm_the_caller_is_freed_and_the_attempt_runs_on(ho
     if how == "cancel":
         world.after(0.5, job.cancel, Reason.CANCELLED)
     world.run(1)
-    assert job.took <= 0.5001 and world.fleet.abandoned
+    assert job.took <= 0.5001 and world.cluster.abandoned
     world.assert_at_rest()
     assert world["a"].cancellations == world["b"].cancellations == 0

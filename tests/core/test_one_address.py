@@ -27,11 +27,11 @@ def test_lanes_open_as_concurrency_asks_and_close_again(wire, callers, connectio
     world = behind(1, wire=wire, latency=0.2)
     world.callers(callers, 5)
     world.run(5)
-    assert len(world.fleet.roster.members) == connections
+    assert len(world.cluster.roster.members) == connections
     world.callers(1, 60)
     world.run(60)
-    assert len(world.fleet.roster.members) == 1
-    assert [(each.address, each.state) for each in world.fleet.snapshot(world.now)] == [("vip", "up")]
+    assert len(world.cluster.roster.members) == 1
+    assert [(each.address, each.state) for each in world.cluster.snapshot(world.now)] == [("vip", "up")]
 
 
 @wires
@@ -159,7 +159,7 @@ def test_sequences_and_loaded_models_keep_their_connection(wire):
             made.append(step(world, sequence))
     world.run(1)
     assert [made[-1].total for made in steps.values()] == [21, 21]
-    world.fleet.ledger.entries[Scope.LOAD, "ours"] = Entry(("load",))
+    world.cluster.ledger.entries[Scope.LOAD, "ours"] = Entry(("load",))
     jobs = world.traffic(1, 60, model="ours")
     world.run(61)
     assert len(shares(jobs)) == 1
@@ -176,15 +176,15 @@ def test_home_moves_on_once_it_holds_nothing():
 
 def test_over_http_each_open_sequence_has_a_socket_of_its_own():
     world = behind(3, wire=HTTP)
-    seats = [step(world, sequence, start=True).sent[0].route.seat for sequence in (1, 2, 3)]
+    seats = [step(world, sequence, start=True).sent[0].route.socket for sequence in (1, 2, 3)]
     step(world, 2, end=True)
     world.run(1)
-    assert seats == [1, 2, 3] and step(world, 4, start=True).sent[0].route.seat == 2
+    assert seats == [1, 2, 3] and step(world, 4, start=True).sent[0].route.socket == 2
 
 
 def test_over_http_a_declared_balancers_home_takes_one_call_at_a_time():
     world = behind(3, wire=HTTP, front=Front.BALANCER)
-    world.fleet.ledger.entries[Scope.LOAD, "m"] = Entry(("load",))
+    world.cluster.ledger.entries[Scope.LOAD, "m"] = Entry(("load",))
     jobs = [world.start() for _ in range(5)]
     world.assert_at_rest()
     assert not failed(jobs) and world[jobs[0].route[0]].most_running == 1
@@ -192,29 +192,29 @@ def test_over_http_a_declared_balancers_home_takes_one_call_at_a_time():
 
 def test_new_sockets_are_vetted_only_where_a_loss_would_cost_a_call():
     world = behind(1, wire=HTTP)
-    assert not world.call().sent[0].route.is_wary
-    assert world.call(policy=Policy(idempotent=False)).sent[0].route.is_wary
+    assert not world.call().sent[0].route.must_vet
+    assert world.call(policy=Policy(idempotent=False)).sent[0].route.must_vet
     job = world.start()
     world.run(0.01)
     world["a"].set("down")
     world["a"].set("up")
     world.run(1)
-    assert [attempt.route.is_wary for attempt in job.sent] == [False, True]
+    assert [attempt.route.must_vet for attempt in job.sent] == [False, True]
     world.run(61)
-    assert not world.call().sent[0].route.is_wary
+    assert not world.call().sent[0].route.must_vet
 
 
 def test_a_name_may_have_one_address_and_then_several():
     world = World(1, dns=True)
-    world.fleet.roster._front = Front.POSSIBLE
+    world.cluster.roster._front = Front.POSSIBLE
     jobs = world.callers(6, 40)
     sequence = [step(world, 1, start=True)]
     for listed in ("abc", "a", "ab", "a"):
         world.run(10)
-        world.fleet.looked_up(Listing(tuple(listed)), None, world.now)
+        world.cluster.looked_up(Listing(tuple(listed)), None, world.now)
         world.listed = list(listed)
         sequence.append(step(world, 1))
-        assert len(world.fleet.snapshot(world.now)) == len(listed)
+        assert len(world.cluster.snapshot(world.now)) == len(listed)
     world.assert_at_rest()
     assert not failed(jobs) and set(shares(jobs)) == {"a", "b", "c"} and sequence[-1].total == 5
 
@@ -223,7 +223,7 @@ def test_a_lane_that_was_being_replaced_when_calls_paused_is_looked_after():
     world = World(1, front=Front.POSSIBLE)
     answer = world["a"].probe
     world["a"].probe = lambda probe: (0.5, answer(probe)[1])
-    roster = world.fleet.roster
+    roster = world.cluster.roster
     for _ in range(300):  # some renewal begins just before the ticks stop
         world.call()
         world.run(world.random.uniform(7, 9))

@@ -188,7 +188,7 @@ def test_a_limit_does_not_outlast_the_hurried_calls_that_it_was_for(seed, timeou
     world.calls(30, duration=uneven(world))
     world.call(duration=lambda server: 1.5 * SERVICE)
     world.calls(4, timeout=0.8 * SERVICE, duration=lambda server: SERVICE)
-    assert world.fleet.model("m", "").limited_until > world.now
+    assert world.cluster.model("m", "").limited_until > world.now
     began, jobs = world.now, world.arrivals(100, 20, timeout=timeout, duration=uneven(world))
     world.assert_at_rest()
     assert not failed(jobs) and all(job.took < 0.5 for job in jobs if job.began > began + 5)

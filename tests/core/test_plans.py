@@ -34,7 +34,7 @@ def run(plan, answer):
 
 
 def load(world):
-    return plans.plan_for(world.fleet, CallSpec(Kind.CONTROL, scope=Scope.LOAD, subject="m"), Policy(), "load", float)
+    return plans.plan_for(world.cluster, CallSpec(Kind.CONTROL, scope=Scope.LOAD, subject="m"), Policy(), "load", float)
 
 
 def answering(serving="", **outcomes):
@@ -54,7 +54,7 @@ def test_a_load_goes_to_one_then_to_all_that_lack_the_model_and_a_reload_rolls()
 def test_a_bad_model_stops_at_the_first_replica():
     world = World()
     assert run(load(world), answering(a=Outcome.FAULT))[1] == [["any"]]
-    assert not world.fleet.ledger.entries
+    assert not world.cluster.ledger.entries
 
 
 def test_a_refused_reload_stops_rolling_and_says_who_has_it():
@@ -68,15 +68,15 @@ def test_a_load_that_is_cancelled_half_way_is_remembered():
     plan = load(world)
     next(plan)
     plan.send([done("a")])
-    assert world.fleet.ledger.is_ours("m")
+    assert world.cluster.ledger.is_ours("m")
 
 
 def test_a_load_that_keeps_killing_a_replica_is_given_up():
     world = World()
-    node, answer = world.fleet.roster.node("b"), answering(b=Outcome.LOST)
+    node, answer = world.cluster.roster.node("b"), answering(b=Outcome.LOST)
     assert run(load(world), answer)[0][0].reason is None
-    assert [run(plans.restore(world.fleet, node, float), answer)[1] for _ in range(4)] == [[["b"]], [["b"]], [], []]
-    assert not world.fleet.ledger.is_restoring(node)
+    assert [run(plans.restore(world.cluster, node, float), answer)[1] for _ in range(4)] == [[["b"]], [["b"]], [], []]
+    assert not world.cluster.ledger.is_restoring(node)
 
 
 def sent_to_b(world, operation):
@@ -89,12 +89,12 @@ def sent_to_b(world, operation):
         return answering()(leg)
 
     if operation == "restore":
-        node = world.fleet.roster.node("b")
+        node = world.cluster.roster.node("b")
         run(load(world), answering(b=Outcome.NOT_SENT))
-        run(plans.restore(world.fleet, node, float), answer)
+        run(plans.restore(world.cluster, node, float), answer)
     else:
         spec = CallSpec(Kind.CONTROL, scope=operation, subject="m")
-        run(plans.plan_for(world.fleet, spec, Policy(), "load", float), answer)
+        run(plans.plan_for(world.cluster, spec, Policy(), "load", float), answer)
     (spec,) = specs
     return spec
 
@@ -132,7 +132,7 @@ def test_a_replica_that_is_already_silent_holds_up_no_load_and_a_frozen_one_no_s
 )
 def test_only_a_request_that_was_sent_after_a_restore_shows_that_it_did_not_help(refusal, reason):
     world = World(1)
-    node, ledger = world.fleet.roster.node("a"), world.fleet.ledger
+    node, ledger = world.cluster.roster.node("a"), world.cluster.ledger
     run(load(world), answering())
     ledger.add_region(node, "system/r", "register")
 
@@ -146,7 +146,7 @@ def test_only_a_request_that_was_sent_after_a_restore_shows_that_it_did_not_help
     first, overtaken = start(), start()
     refuse(first)
     assert ledger.is_restoring(node)
-    run(plans.restore(world.fleet, node, lambda: world.now), answering())
+    run(plans.restore(world.cluster, node, lambda: world.now), answering())
     refuse(overtaken)
     assert not ledger.is_restoring(node)
     world.run(3)

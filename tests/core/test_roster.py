@@ -23,7 +23,7 @@ def test_connections_and_probes_are_bounded_with_500_replicas(wire):
     world.run(60)
     assert len(shares(jobs)) == len(world.connections) == subset.LEAST
     assert probes(world) <= probing.BURST + 60 * probing.RATE
-    assert len(world.fleet.snapshot(world.now)) == 500
+    assert len(world.cluster.snapshot(world.now)) == 500
 
 
 def test_many_processes_spread_over_the_whole_fleet():
@@ -44,11 +44,11 @@ def test_the_subset_follows_the_calls_in_flight():
 def test_a_change_to_a_large_fleet_moves_few_connections():
     world = World(500, dns=True)
     world.call()
-    before = set(world.fleet.roster.members)
+    before = set(world.cluster.roster.members)
     world.listed = world.listed[5:]
     world.traffic(5, 10)
     world.run(10)
-    assert len(before - set(world.fleet.roster.members)) <= 5
+    assert len(before - set(world.cluster.roster.members)) <= 5
 
 
 @pytest.mark.parametrize("mode", ["down", "loading"])
@@ -56,7 +56,7 @@ def test_other_replicas_are_drafted_when_the_whole_subset_fails(mode):
     world = World(500)
     jobs = world.traffic(20, 20, timeout=5)
     world.run(5)
-    for node in world.fleet.roster.members:
+    for node in world.cluster.roster.members:
         world[node.address].set(mode)
     world.run(20)
     assert not failed(jobs)

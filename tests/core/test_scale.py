@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core import fleet, waiting
+from resilient_infer._core import cluster, waiting
 from resilient_infer._core.terms import Front
 
 from .world import World, failed
@@ -25,7 +25,7 @@ def outage(count, mode, models=None, front=None, replicas=3):
     world.run(0.5)
     yield world
     world.set_all("up")
-    world.run(600, until=lambda: not world.fleet.calls)
+    world.run(600, until=lambda: not world.cluster.calls)
     assert not failed(jobs) and world.now < 5
 
 
@@ -33,7 +33,7 @@ def queue(count, models=None):
     world = World(latency=0.002, policy=Policy(max_in_flight=1))
     jobs = start(world, count, models)
     yield world
-    world.run(600, until=lambda: not world.fleet.calls)
+    world.run(600, until=lambda: not world.cluster.calls)
     assert not failed(jobs) and world.now < 0.1 + count * 0.0012, "the replicas were not kept busy"
 
 
@@ -76,7 +76,7 @@ def costs(scene, count, meter):
     for world in scene(count):
         before = meter()
         for _ in range(10):
-            world.fleet.tick(world.now)
+            world.cluster.tick(world.now)
         ticks = meter() - before
     return (meter() - began - ticks) / count, ticks / 10
 
@@ -114,14 +114,14 @@ def test_calls_that_wait_for_a_large_fleet_sleep_while_its_subset_changes(steps)
 
 
 def test_beyond_the_limit_idle_models_are_forgotten_and_busy_ones_are_not(monkeypatch):
-    monkeypatch.setattr(fleet, "MAX_MODELS", 10)
+    monkeypatch.setattr(cluster, "MAX_MODELS", 10)
     world = World()
     jobs = start(world, 30, None)
-    assert len(world.fleet._models) == 30
+    assert len(world.cluster._models) == 30
     world.run(1)
     jobs += [world.call(model=f"later {number}") for number in range(30)]
-    assert len(world.fleet._models) == 10 and not failed(jobs)
-    assert all(len(node.standings) <= 10 for node in world.fleet.roster.members)
+    assert len(world.cluster._models) == 10 and not failed(jobs)
+    assert all(len(node.standings) <= 10 for node in world.cluster.roster.members)
     world.assert_at_rest()
 
 

@@ -83,7 +83,7 @@ def test_invariants_hold_under_random_faults(seed):
             assert job.executions <= 1
         assert job.executions <= (2 if job.poison else 4) or job.spec.kind is Kind.CHECK
     assert len(world.seen(CallFailed)) == len(failed(world.jobs))
-    for model in world.fleet._models.values():
+    for model in world.cluster._models.values():
         assert 0 <= model.retries.tokens <= budget.CAPACITY
         assert -2 * budget.CAPACITY <= model.hedges.balance <= budget.CAPACITY
 

@@ -197,7 +197,7 @@ def test_an_address_that_leaves_finishes_its_calls_and_gets_no_more():
     assert shares(world.calls(5)) == {"b": 5}
     world.assert_at_rest()
     assert (slow.reason, slow.route) == (None, ["a"])
-    assert [route.address for route in world.fleet.roster.nodes] == ["b"]
+    assert [route.address for route in world.cluster.roster.nodes] == ["b"]
 
 
 @pytest.mark.parametrize("answer", [None, []])

@@ -10,7 +10,7 @@ from random import Random
 from resilient_infer import Outcome, Policy
 from resilient_infer._core import effects
 from resilient_infer._core.calls import new_call
-from resilient_infer._core.fleet import TICK, Fleet
+from resilient_infer._core.cluster import TICK, Cluster
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.terms import CallSpec, Finding, Front, Kind, Listing, ProbeResult, Server, Verdict, Wire
 
@@ -148,7 +148,7 @@ class Job:
         self.deadline = inf if timeout is None else world.now + timeout
         self.sent, self.executions, self._blocked_in, self._timer = [], 0, None, inf
         spec.patient = timeout is not None
-        self.call = new_call(world.fleet, spec, policy, self.deadline, can_block=can_block)
+        self.call = new_call(world.cluster, spec, policy, self.deadline, can_block=can_block)
         self.call.owner = self
         self.step()
 
@@ -196,7 +196,7 @@ class Job:
         self.report(attempt, Verdict(Outcome.DEADLINE), None)
 
     def report(self, attempt, verdict, reply):
-        self.world.fleet.report(attempt, verdict, reply, self.world.now)
+        self.world.cluster.report(attempt, verdict, reply, self.world.now)
         if self._blocked_in is attempt:
             self._blocked_in = None
         self.step()
@@ -217,7 +217,7 @@ class World:
         self.listing = None  # instead of `listed`
         self.wake_lag = 0.0  # until a call that is woken runs, as on a busy event loop
         addresses = ["vip"] if front else None if dns else self.listed
-        self.fleet = Fleet("target", addresses, wire or Wire(), Random(seed), front or Front.NONE)
+        self.cluster = Cluster("target", addresses, wire or Wire(), Random(seed), front or Front.NONE)
         self.jobs, self.events, self.lookups = [], [], 0
         self._queue, self._order, self._next_tick = [], itertools.count(), inf
 
@@ -301,8 +301,8 @@ class World:
         return self._queue[0][0] if self._queue else inf
 
     def carry_out(self):
-        pending = self.fleet.effects.copy()
-        self.fleet.effects.clear()
+        pending = self.cluster.effects.copy()
+        self.cluster.effects.clear()
         for effect in pending:
             if isinstance(effect, effects.Wake):
                 self.after(self.wake_lag, effect.call.owner.step)
@@ -313,15 +313,15 @@ class World:
             elif isinstance(effect, effects.Attend):
                 self._tick_at(self.now)
             elif isinstance(effect, effects.Probe):
-                delay, result = self.connect(effect.node.route, fresh=self.fleet.wire.hides_drain).probe(effect)
-                self.after(delay, self._now, self.fleet.probed, effect, result)
+                delay, result = self.connect(effect.node.route, fresh=self.cluster.wire.hides_drain).probe(effect)
+                self.after(delay, self._now, self.cluster.probed, effect, result)
             elif isinstance(effect, effects.LookUp):
                 self.lookups += 1
                 listing = Listing(None if self.listed is None else tuple(self.listed), is_doubtful=True)
                 self.after(
                     NETWORK,
                     self._now,
-                    self.fleet.looked_up,
+                    self.cluster.looked_up,
                     self.listing or listing,
                     None if self.listed else "no name",
                 )
@@ -343,14 +343,14 @@ class World:
     def _tick(self, when):
         if when == self._next_tick:
             self._next_tick = inf
-            if self.fleet.tick(self.now):
+            if self.cluster.tick(self.now):
                 self._tick_at(self.now + TICK)
 
     def seen(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
 
     def status(self, address):
-        return next(each for each in self.fleet.snapshot(self.now) if each.address == address)
+        return next(each for each in self.cluster.snapshot(self.now) if each.address == address)
 
     @property
     def executions(self):
@@ -359,7 +359,7 @@ class World:
     def assert_at_rest(self):
         self.run(1000)
         assert not self._queue, "something still ticks"
-        assert not leftovers(self.fleet)
+        assert not leftovers(self.cluster)
 
 
 def shares(jobs):

@@ -69,9 +69,9 @@ def connect(request):
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(background_loop()) if is_async else None
 
-        def connect(address, tls=None, is_wary=False, **settings):
+        def connect(address, tls=None, must_vet=False, **settings):
             transport = kind(HttpSettings(**settings), tls and (lambda: tls))
-            return stack.enter_context(contextlib.closing(Caller(transport, Route(address, is_wary=is_wary), run)))
+            return stack.enter_context(contextlib.closing(Caller(transport, Route(address, must_vet=must_vet), run)))
 
         connect.library = request.param
         yield connect
@@ -145,7 +145,7 @@ def test_an_incomplete_reply_is_broken_and_not_repeated(connect, sent):
 
 def test_a_wary_route_sends_no_request_to_a_socket_that_leads_nowhere(connect):
     with raw_http(lambda request: request.hang_up(), pings=True) as (address, requests):
-        assert connect(address, is_wary=True)().is_unsent
+        assert connect(address, must_vet=True)().is_unsent
     assert {request.method for request in requests} == {"GET"}
 
 

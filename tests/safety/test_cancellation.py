@@ -15,7 +15,7 @@ import pytest
 import tenacity
 
 from resilient_infer import CancelToken, InferenceError, Policy, Reason
-from resilient_infer._core import fleet as core
+from resilient_infer._core import cluster as core
 from resilient_infer._runtime import registry
 from resilient_infer.events import HedgeWithheld, Resent
 from resilient_infer.testing import Fleet
@@ -75,7 +75,7 @@ class Trial:
     def __init__(self, kind, way, fleet, gate, events):
         self.new = partial(kinds.new, kind, kinds.url(kind, fleet), policy=POLICY)
         self.client, self.way, self.fleet, self.gate, self.events = self.new(), way, fleet, gate, events
-        self.core = registry.current.hubs()[0].fleet
+        self.core = registry.current.hubs()[0].cluster
         self.random, self.cancelled = Random(SEED), 0
 
     async def answers(self, count):

@@ -32,7 +32,7 @@ def wait_until_left_to_probes(calls):
         return len(fleet.waiters) if all(fleet.judge.is_unready(each, now) for each in standings) else 0
 
     hubs = registry.current.hubs
-    wait_until(lambda: sum(hub.decide(count, hub.fleet) for hub in hubs()) == len(calls), "all wait for a probe")
+    wait_until(lambda: sum(hub.decide(count, hub.cluster) for hub in hubs()) == len(calls), "all wait for a probe")
 
 
 def our_threads():
@@ -71,7 +71,7 @@ def leftovers(fleet):
 
 
 def all_leftovers():
-    return [left for hub in registry.current.hubs() if (left := leftovers(hub.fleet))]
+    return [left for hub in registry.current.hubs() if (left := leftovers(hub.cluster))]
 
 
 def open_connections():

@@ -103,7 +103,7 @@ def test_the_fleet_goes_1_3_0_2_and_dns_freezes_with_no_failed_call(dns, tmp_pat
         stack.callback(dns.signal, signal.SIGCONT)
         c.stop()  # so that the name is looked up at once
         hubs = registry.current.hubs()
-        wait_until(lambda: all(hub.fleet.lookup_failure for hub in hubs), "every client's lookup has failed")
+        wait_until(lambda: all(hub.cluster.lookup_failure for hub in hubs), "every client's lookup has failed")
         all_use(b)
     print("calls:", [len(load.answers) for load in loads])
 

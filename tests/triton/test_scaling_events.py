@@ -127,7 +127,7 @@ def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_t
         load.wait_for(100)
         replicas[0].kill_stubs()
         wait_until(lambda: taken_out(events, replicas[0]), "the replica is taken out")
-        (standing,) = next(node for node in registry.current.hubs()[0].fleet.roster.members if node.ailing).ailing
+        (standing,) = next(node for node in registry.current.hubs()[0].cluster.roster.members if node.ailing).ailing
         wait_until(lambda: standing.health.until - standing.health.since > 3, "two trials have failed")
         replicas[0].stop()
         wait_until(lambda: standing.health._offences == 0, "its past is forgiven")

@@ -19,7 +19,7 @@ from .._result import InferResult, decode_result
 from ._stream import Responses
 
 
-class FleetChannel:
+class ClusterChannel:
     def __init__(self, session: Session) -> None:
         self._session = session
 

@@ -16,7 +16,7 @@ from .._common import GrpcClientBase, restore_errors
 from .._endings import to_error
 from .._requests import Path, open_session
 from .._result import InferResult
-from ._channel import FleetChannel, UnaryMethod
+from ._channel import ClusterChannel, UnaryMethod
 from ._stream import Results
 
 
@@ -44,7 +44,7 @@ class InferenceServerClient(GrpcClientBase, AsyncClientBase, StockClient):
         files = (root_certificates, private_key, certificate_chain)
         session = open_session(url, ssl, files, creds, keepalive_options, channel_args, policy)
         self._set_up(session, verbose)
-        self._use_channel(FleetChannel(session))
+        self._use_channel(ClusterChannel(session))
 
     async def infer(
         self,

@@ -20,7 +20,7 @@ from .ledger import Ledger
 from .probing import Prober
 from .roster import Roster
 from .snapshot import snapshot
-from .state import GLANCE, IDLE_AFTER, LiveAttempt, Model, Node
+from .state import GLANCE, IDLE_AFTER, Attempt, Model, Node
 from .terms import Front, Listing, ProbeResult, Verdict, Wire
 from .waiting import Waiters
 
@@ -39,7 +39,7 @@ MAX_MODELS = 20_000  # twice what a large ModelMesh serves; idle ones are forgot
 _WRITTEN_OFF = Verdict(Outcome.LOST, "it stopped answering")
 
 
-class Fleet:
+class Cluster:
     def __init__(
         self,
         target: str,
@@ -125,7 +125,7 @@ class Fleet:
         model.calls -= 1
         self.used_at = model.used_at = now
 
-    def begin(self, attempt: LiveAttempt) -> None:
+    def begin(self, attempt: Attempt) -> None:
         node, standing, now = attempt.node, attempt.standing, attempt.started
         node.attempts[attempt] = standing.attempts[attempt] = None
         node.peer.running += attempt.runs_model
@@ -136,7 +136,7 @@ class Fleet:
         if now < node.unanswered_since:
             node.unanswered_since = now
 
-    def finish(self, attempt: LiveAttempt) -> None:
+    def finish(self, attempt: Attempt) -> None:
         node, standing = attempt.node, attempt.standing
         del node.attempts[attempt], standing.attempts[attempt]
         node.peer.running -= attempt.runs_model
@@ -148,7 +148,7 @@ class Fleet:
         if self.waiters.queued:
             self.waiters.offer_slot()
 
-    def report(self, attempt: LiveAttempt, verdict: Verdict, reply: object, now: float) -> None:
+    def report(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         """An attempt came to its end. Any but the first report of it is ignored."""
         if attempt.finished or attempt.aborted:
             return
@@ -171,11 +171,11 @@ class Fleet:
         if self.waiters:
             self.waiters.nudge(attempt.standing.model)
 
-    def abort(self, attempt: LiveAttempt, now: float) -> None:
+    def abort(self, attempt: Attempt, now: float) -> None:
         self.effects.append(Abort(attempt))
         self._let_go(attempt, now)
 
-    def _let_go(self, attempt: LiveAttempt, now: float) -> None:
+    def _let_go(self, attempt: Attempt, now: float) -> None:
         attempt.aborted = True
         usual = attempt.latency.usual if attempt.latency is not None else None
         if self.wire.cancel_stops_work or usual is None or attempt.call is None:
@@ -185,18 +185,18 @@ class Fleet:
             # Scaling that by the attempts ahead would feed on itself, and the usual latency includes a queue.
             self._abandon(attempt, now + usual)
 
-    def _abandon(self, attempt: LiveAttempt, until: float) -> None:
+    def _abandon(self, attempt: Attempt, until: float) -> None:
         attempt.call, attempt.expires = None, until
         self.abandoned += 1
 
-    def drop_unwanted(self, attempt: LiveAttempt, now: float) -> None:
+    def drop_unwanted(self, attempt: Attempt, now: float) -> None:
         """The call has been cancelled, or its deadline has passed."""
         if attempt.spared_for and self.abandoned < MAX_ABANDONED:
             self._abandon(attempt, now + attempt.spared_for)
         else:
             self.abort(attempt, now)
 
-    def reprieve(self, attempt: LiveAttempt, policy: Policy) -> float:
+    def reprieve(self, attempt: Attempt, policy: Policy) -> float:
         """How long an attempt is to run on after its caller has gone, or 0 if it is to be cancelled."""
         if policy.cancel_losers or not attempt.runs_model:
             return 0.0
@@ -208,10 +208,10 @@ class Fleet:
         return _lifetime(attempt) if must_be_seen_out and attempt.latency is not None else 0.0
 
     @staticmethod
-    def reprieve_for_miss(attempt: LiveAttempt, policy: Policy) -> float:
+    def reprieve_for_miss(attempt: Attempt, policy: Policy) -> float:
         return 0.0 if policy.cancel_losers or attempt.latency is None else _lifetime(attempt)
 
-    def drop_loser(self, attempt: LiveAttempt, cancel: bool | None, now: float) -> None:
+    def drop_loser(self, attempt: Attempt, cancel: bool | None, now: float) -> None:
         """Another attempt has answered the call."""
         if attempt.spared_for:
             self.drop_unwanted(attempt, now)
@@ -292,7 +292,7 @@ class Fleet:
             self.roster.update(attempt.standing.model)
             self._rescue(attempt, call, now)
 
-    def _rescue(self, attempt: LiveAttempt, call: Call, now: float) -> None:
+    def _rescue(self, attempt: Attempt, call: Call, now: float) -> None:
         may_copy = attempt.resendable and not attempt.stuck
         is_stuck = may_copy and rescue.is_stuck(attempt, now)
         if rescue.is_hopeless(attempt, now) or (is_stuck and attempt.exclusive):
@@ -312,5 +312,5 @@ class Fleet:
         return snapshot(self.roster, now)
 
 
-def _lifetime(attempt: LiveAttempt) -> float:
+def _lifetime(attempt: Attempt) -> float:
     return max(ABANDONED_LIFETIME, 10 * ((attempt.latency and attempt.latency.usual) or 0.0))
