@@ -30,7 +30,7 @@ class ClientBase(PicklesAsSettings, InferenceServerClientBase):
     def _headers_for_attempts(self, headers: Mapping[str, Any] | None) -> PluginHeaders:
         plugin = self._plugin
         if plugin is not None:
-            self._resilient_session.hub.probe_headers = partial(apply_plugin, plugin)
+            self._resilient_session.runtime.probe_headers = partial(apply_plugin, plugin)
         return PluginHeaders(plugin, headers)
 
 

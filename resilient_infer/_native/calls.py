@@ -16,7 +16,7 @@ from .._failures import SHED, make_error, own_words
 from .._protocols.base import ANY_STATUS
 from .._protocols.http_status import error_text
 from .._records import Reason
-from .._runtime.flight import Request, checked_timeout
+from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import Reply
 from .._transport.http_terms import status_code
@@ -122,7 +122,7 @@ class Calls:
         return self._run_model(Kind.STREAM, self._codec.stream, model, payload, options, inference)
 
     def is_ready(self, model: str | None, options: Options) -> Readiness:
-        spec, protocol = self._spec(Kind.CHECK, model, options), self.session.hub.protocol
+        spec, protocol = self._spec(Kind.CHECK, model, options), self.session.runtime.protocol
         self._codec.check_readiness(spec.model)
         question = Question.MODEL_READY if spec.model else Question.SERVER_READY
         message = protocol.question(question, spec.model, spec.version)
@@ -172,7 +172,7 @@ class Calls:
         spec.patient = timeout is not None
         own, given, defaults = self._headers, headers.source(options.headers), encoded.headers
         if own is not tuple:
-            self.session.hub.probe_headers = own
+            self.session.runtime.probe_headers = own
 
         def for_attempt() -> Any:
             chosen = headers.merge(own(), given())

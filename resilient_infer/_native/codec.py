@@ -10,7 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import numpy as np
 
 from .._core.terms import SequenceStep
-from .._runtime.feeds import Reader
+from .._runtime.bodies import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
 from .content_types import CONTENT_TYPE, PANDAS

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from .._core.terms import CallSpec, Kind, Route, Wire
 from .._protocols.v2 import V2Grpc
 from .._records import Outcome
-from .._runtime.flight import deadline_after, time_until
+from .._runtime.request import deadline_after, time_until
 from .._transport import grpc_feed
 from .._transport.base import Cancel, Headers, Reply, Transport
 from .._transport.grpc import GrpcMessage

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .._protocols.error_bodies import is_only_an_error
-from .._runtime.feeds import Reader
+from .._runtime.bodies import Reader
 from .._transport.base import Reply
 from .._transport.http_terms import BROKEN, MAX_BODY
 from .tensors import Malformed

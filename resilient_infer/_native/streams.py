@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from .._cancel import CancelToken
 from .._core.terms import Ending
-from .._runtime.feeds import Feed, TaskFeed, ThreadFeed
+from .._runtime.bodies import Feed, TaskFeed, ThreadFeed
 from .._runtime.session import Session
 from .calls import Prepared
 

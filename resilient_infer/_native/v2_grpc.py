@@ -11,7 +11,7 @@ from .._codec import wire_format
 from .._protocols import messages, triton_streams
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
-from .._runtime.feeds import Reader
+from .._runtime.bodies import Reader
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import tensors, v2_grpc_messages

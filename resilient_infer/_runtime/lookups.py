@@ -12,7 +12,7 @@ from .._core.terms import Listing
 from .._threads import start_thread
 
 if TYPE_CHECKING:
-    from .hub import Hub
+    from .cluster_runtime import ClusterRuntime
 
 _log = logging.getLogger("resilient_infer")
 
@@ -27,9 +27,9 @@ class _Run:
 
 
 class Lookups:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        finder = hub.target.finder
+    def __init__(self, runtime: ClusterRuntime) -> None:
+        self._runtime = runtime
+        finder = runtime.target.finder
         self._source = None if finder is None else finder.source()
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
@@ -46,7 +46,7 @@ class Lookups:
             if has_room:
                 self._runs.append(run)
         if current or not has_room:
-            self._report(Listing(None, problem=f"the lookup of {self._hub.target.label} has not answered"))
+            self._report(Listing(None, problem=f"the lookup of {self._runtime.target.label} has not answered"))
         if has_room and start_thread("lookup", self._follow, run) is None:
             self._forget(run)
 
@@ -57,14 +57,14 @@ class Lookups:
             self._source.stop()
 
     def _follow(self, run: _Run) -> None:
-        hub, publish = self._hub, partial(self._publish, run)
+        runtime, publish = self._runtime, partial(self._publish, run)
         assert self._source is not None
         try:
-            down = [each.address for each in hub.decide(hub.cluster.snapshot) if each.state == "out"]
+            down = [each.address for each in runtime.decide(runtime.cluster.snapshot) if each.state == "out"]
             self._source.follow(publish, down)
         except Exception as error:
-            _log.debug("%s: the lookup raised", hub.target.label, exc_info=True)
-            publish(Listing(None, problem=f"the lookup of {hub.target.label} raised {error!r}"))
+            _log.debug("%s: the lookup raised", runtime.target.label, exc_info=True)
+            publish(Listing(None, problem=f"the lookup of {runtime.target.label} raised {error!r}"))
         finally:
             self._forget(run)
 
@@ -80,6 +80,6 @@ class Lookups:
         self._report(listing)
 
     def _report(self, listing: Listing) -> None:
-        hub = self._hub
-        failure = hub.transport.unreachable(listing.problem) if listing.problem else None
-        hub.decide(hub.cluster.looked_up, listing, failure)
+        runtime = self._runtime
+        failure = runtime.transport.unreachable(listing.problem) if listing.problem else None
+        runtime.decide(runtime.cluster.looked_up, listing, failure)

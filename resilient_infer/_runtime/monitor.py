@@ -26,7 +26,7 @@ from .loop_pool import LoopPool
 from .pool import Slot
 
 if TYPE_CHECKING:
-    from .hub import Hub
+    from .cluster_runtime import ClusterRuntime
 
 _log = logging.getLogger("resilient_infer")
 
@@ -35,8 +35,8 @@ LOOP_SLACK = 0.25  # a probe that ends later than this was held up by its event 
 
 
 class Monitor:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, runtime: ClusterRuntime) -> None:
+        self._runtime = runtime
         self._inbox: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()  # connections to close; None just wakes
         self._lock = threading.Lock()
         self._running = False
@@ -67,20 +67,20 @@ class Monitor:
             self._inbox.put(item)
         if is_starting and start_thread("monitor", self._run) is None:
             self._running = False
-            self._hub.decide(self._hub.cluster.left_unattended)
+            self._runtime.decide(self._runtime.cluster.left_unattended)
 
     def _run(self) -> None:
-        hub = self._hub
+        runtime = self._runtime
         while True:
-            active = not self._stopping and hub.decide(hub.cluster.tick)
-            hub.journal.catch_up(monotonic(), is_last_chance=not active)
-            unused = not active and not hub.clients
-            if not active and hub.transport.wire.hides_drain:
-                hub.disconnect(but=hub.decide(lambda now: hub.cluster.roster.kept_route()))
+            active = not self._stopping and runtime.decide(runtime.cluster.tick)
+            runtime.event_log.catch_up(monotonic(), is_last_chance=not active)
+            unused = not active and not runtime.clients
+            if not active and runtime.transport.wire.hides_drain:
+                runtime.disconnect(but=runtime.decide(lambda now: runtime.cluster.roster.kept_route()))
             if unused:
-                hub.disconnect()
-                hub.probe_headers = tuple
-                hub.lookups.stop()
+                runtime.disconnect()
+                runtime.probe_headers = tuple
+                runtime.lookups.stop()
                 with self._lock:
                     if self._inbox.empty():
                         self._running = False
@@ -95,7 +95,7 @@ class Monitor:
                 pass
 
     def _close(self, connection: Connection) -> None:
-        if self._hub.is_inherited:
+        if self._runtime.is_inherited:
             raise _forks.InheritedError
         with _forks.held_off():
             connection.close()
@@ -104,37 +104,37 @@ class Monitor:
         self._probes = {thread for thread in self._probes if thread.is_alive()}
         thread = start_thread("probe", self._probe, probe)
         if thread is None:
-            self._hub.decide(self._hub.cluster.probed, probe, None)
+            self._runtime.decide(self._runtime.cluster.probed, probe, None)
         else:
             self._probes.add(thread)
 
     def _probe(self, probe: Probe) -> None:
-        hub, result = self._hub, None
+        runtime, result = self._runtime, None
         try:
             with _forks.held_off():
                 result = self._ask(probe)
         except Exception:
-            _log.debug("%s: could not probe %s", hub.target.label, probe.node.address, exc_info=True)
-        hub.decide(hub.cluster.probed, probe, result)
+            _log.debug("%s: could not probe %s", runtime.target.label, probe.node.address, exc_info=True)
+        runtime.decide(runtime.cluster.probed, probe, result)
 
     def _ask(self, probe: Probe) -> ProbeResult:
-        hub = self._hub
+        runtime = self._runtime
         try:
-            headers = hub.probe_headers()
+            headers = runtime.probe_headers()
         except Exception:  # even a refusal shows that the replica is there
-            _log.debug("%s: the plugin raised for a probe", hub.target.label, exc_info=True)
+            _log.debug("%s: the plugin raised for a probe", runtime.target.label, exc_info=True)
             headers = ()
         model = None if probe.standing is None else (probe.standing.model.name, probe.standing.model.version)
 
         node = probe.node
-        if hub.transport.wire.hides_drain:
-            with contextlib.closing(hub.transport.connect(node.route)) as fresh:
+        if runtime.transport.wire.hides_drain:
+            with contextlib.closing(runtime.transport.connect(node.route)) as fresh:
                 send = partial(fresh.call, headers=headers, timeout=PROBE_TIMEOUT)
-                return hub.protocol.probe(send, model, probe.identify)
-        like = hub.slot_in_use(node.route) if node.is_fronted else None
+                return runtime.protocol.probe(send, model, probe.identify)
+        like = runtime.slot_in_use(node.route) if node.is_fronted else None
         if like is None and node.replaces is not None:
-            like = hub.slot_in_use(node.replaces)
-        return hub.protocol.probe(partial(self._send, node.route, like, headers), model, probe.identify)
+            like = runtime.slot_in_use(node.replaces)
+        return runtime.protocol.probe(partial(self._send, node.route, like, headers), model, probe.identify)
 
     def ask(self, route: Route, like: Slot[Any] | None, headers: Headers, message: object) -> Reply:
         """Sends a probe that a call needs at once, and blocks for its reply."""
@@ -145,7 +145,7 @@ class Monitor:
         self, route: Route, like: Slot[Any] | None, headers: Headers, message: object, timeout: float = PROBE_TIMEOUT
     ) -> Reply:
         """Over the route's connection in the same pool as `like`, and of the same kind."""
-        user, pool = object(), self._hub.pool if like is None else like.pool
+        user, pool = object(), self._runtime.pool if like is None else like.pool
 
         async def on_the_loop() -> Reply:
             assert isinstance(pool, LoopPool)
@@ -157,16 +157,16 @@ class Monitor:
 
         if isinstance(pool, LoopPool):
             return pool.run_from_thread(on_the_loop, timeout + LOOP_SLACK)
-        slot = self._hub.pool.acquire(user, route, expendable=like is not None and like.key[1])
+        slot = self._runtime.pool.acquire(user, route, expendable=like is not None and like.key[1])
         try:
             return slot.connection.call(message, headers, timeout)
         finally:
-            self._hub.pool.release(user, slot)
+            self._runtime.pool.release(user, slot)
 
     def restore(self, node: Node) -> None:
-        from .fanout import restore  # it makes calls, so it sits above this module
+        from .dispatch import restore  # it makes calls, so it sits above this module
 
-        start_thread("restore", restore, self._hub, node)
+        start_thread("restore", restore, self._runtime, node)
 
     def stop(self, deadline: float) -> None:
         """At exit: start nothing more, and let the probes that are under way end."""

@@ -13,7 +13,7 @@ from .._protocols.base import ServerProtocol
 from .._records import Replica
 from .._transport.base import Transport
 from ..discovery._target import Target
-from .hub import Hub
+from .cluster_runtime import ClusterRuntime
 
 # A target without clients keeps no thread or socket. What was learnt about it is kept this long.
 REMEMBER_FOR = 600.0
@@ -24,27 +24,29 @@ EXIT_GRACE = 1.0  # for losing attempts to finish, since exiting cancels them
 class Registry:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._hubs: dict[Hashable, Hub] = {}
+        self._runtimes: dict[Hashable, ClusterRuntime] = {}
 
-    def attach(self, client: object, target: Target, transport: Transport, protocol: ServerProtocol) -> Hub:
+    def attach(self, client: object, target: Target, transport: Transport, protocol: ServerProtocol) -> ClusterRuntime:
         key = (target, transport.identity, type(protocol))
         with self.lock:
-            hub = self._hubs.get(key)
-            if hub is None:
+            runtime = self._runtimes.get(key)
+            if runtime is None:
                 self._forget_unused()
-                hub = self._hubs[key] = Hub(target, transport, protocol)
-            hub.clients.add(client)
-        return hub
+                runtime = self._runtimes[key] = ClusterRuntime(target, transport, protocol)
+            runtime.clients.add(client)
+        return runtime
 
     def _forget_unused(self) -> None:
-        unused = [key for key, hub in self._hubs.items() if not hub.clients and not hub.monitor.is_running]
-        unused.sort(key=lambda key: self._hubs[key].cluster.used_at, reverse=True)
+        unused = [
+            key for key, runtime in self._runtimes.items() if not runtime.clients and not runtime.monitor.is_running
+        ]
+        unused.sort(key=lambda key: self._runtimes[key].cluster.used_at, reverse=True)
         for rank, key in enumerate(unused):
-            if rank >= MAX_REMEMBERED or time.monotonic() - self._hubs[key].cluster.used_at > REMEMBER_FOR:
-                del self._hubs[key]
+            if rank >= MAX_REMEMBERED or time.monotonic() - self._runtimes[key].cluster.used_at > REMEMBER_FOR:
+                del self._runtimes[key]
 
-    def hubs(self) -> list[Hub]:
-        return list(self._hubs.values())
+    def runtimes(self) -> list[ClusterRuntime]:
+        return list(self._runtimes.values())
 
 
 current = Registry()
@@ -54,24 +56,28 @@ def _after_fork_in_child() -> None:
     # The parent's locks may be held, and closing its connections, even by collecting them, would break them.
     global current
     _forks.keep_for_good(current)
-    for hub in current.hubs():
-        hub.disown()
+    for runtime in current.runtimes():
+        runtime.disown()
     current = Registry()
 
 
 def _clusters() -> list[tuple[str, tuple[Replica, ...]]]:
-    return [(hub.target.label, hub.decide(hub.cluster.snapshot)) for hub in current.hubs() if hub.clients]
+    return [
+        (runtime.target.label, runtime.decide(runtime.cluster.snapshot))
+        for runtime in current.runtimes()
+        if runtime.clients
+    ]
 
 
 def _losers_run_on() -> bool:
-    return any(hub.cluster.abandoned and hub.cluster.wire.cancel_stops_work for hub in current.hubs())
+    return any(runtime.cluster.abandoned and runtime.cluster.wire.cancel_stops_work for runtime in current.runtimes())
 
 
 def _at_exit() -> None:
     deadline = time.monotonic() + EXIT_GRACE
-    for hub in current.hubs():
-        hub.monitor.stop(deadline)
-        hub.journal.catch_up(deadline, is_last_chance=True)
+    for runtime in current.runtimes():
+        runtime.monitor.stop(deadline)
+        runtime.event_log.catch_up(deadline, is_last_chance=True)
     while time.monotonic() < deadline and _losers_run_on():
         time.sleep(0.01)
 

@@ -10,7 +10,7 @@ from .._transport.base import Transport
 from ..discovery._target import Target
 from ..policy import Policy, _check_argument
 from . import registry
-from .hub import Hub
+from .cluster_runtime import ClusterRuntime
 
 default_policy = Policy()  # `patch` can replace it
 
@@ -28,37 +28,37 @@ class Session:
         self._attach(target, transport, protocol)
 
     def _attach(self, target: Target, transport: Transport, protocol: ServerProtocol) -> None:
-        self.flights: set[Cancellable] = set()
-        self._hub = registry.current.attach(self._token, target, transport, protocol)
+        self.runners: set[Cancellable] = set()
+        self._runtime = registry.current.attach(self._token, target, transport, protocol)
         self._registry = registry.current
 
     @property
-    def hub(self) -> Hub:
+    def runtime(self) -> ClusterRuntime:
         if self._registry is not registry.current:  # the process has forked
             with registry.current.lock:
                 if self._registry is not registry.current:
-                    self._attach(self._hub.target, self._hub.transport, self._hub.protocol)
+                    self._attach(self._runtime.target, self._runtime.transport, self._runtime.protocol)
             if self.closed:
                 self._detach()
-        return self._hub
+        return self._runtime
 
     def replicas(self) -> tuple[Replica, ...]:
-        hub = self.hub
-        return hub.decide(hub.cluster.snapshot)
+        runtime = self.runtime
+        return runtime.decide(runtime.cluster.snapshot)
 
     def close(self) -> None:
         """Cancel this client's calls."""
         self.closed = True
-        flights = list(self.flights) if self._registry is registry.current else []
-        for flight in flights:
-            flight.cancel(Reason.CLOSED)
+        runners = list(self.runners) if self._registry is registry.current else []
+        for runner in runners:
+            runner.cancel(Reason.CLOSED)
         self._detach()
 
     def _detach(self) -> None:
-        self._hub.clients.discard(self._token)
-        if not self._hub.is_inherited:
-            self._hub.monitor.client_left()
+        self._runtime.clients.discard(self._token)
+        if not self._runtime.is_inherited:
+            self._runtime.monitor.client_left()
 
     def __del__(self) -> None:
-        if hasattr(self, "_hub"):
+        if hasattr(self, "_runtime"):
             self._detach()

@@ -18,11 +18,11 @@ from .._core.terms import CallSpec, Ending, Kind, Route, StreamPin
 from .._protocols.base import ANY_STATUS
 from .._records import Outcome, Reason
 from .._transport.base import Duplex, Headers, Reply
-from .flight import Request, deadline_after
+from .request import Request, deadline_after
 from .session import Session
 from .stream_legs import Item, Leg, Sent
 from .stream_order import Delivery, Order
-from .threads import BackgroundFlight, keep_handle
+from .threads import BackgroundRunner, keep_handle
 from .workers import scheduler
 
 # An open stream keeps a stopping Triton from exiting. Opening another costs no round trip.
@@ -37,7 +37,7 @@ class _Overtaking(Exception):
     """A step would reach the server without the one before it."""
 
 
-class Entry(BackgroundFlight):
+class Entry(BackgroundRunner):
     call: PinnedCall
 
     def __init__(self, stream: Stream, request: Request, request_id: str, context: object) -> None:
@@ -63,10 +63,10 @@ class Entry(BackgroundFlight):
         for twin in twins:
             twin.entry.commit(twin.attempt)
         if self.request.spec.sequence is not None:
-            self.hub.decide(self.call.placed, attempt)
+            self.runtime.decide(self.call.placed, attempt)
 
     def commit(self, attempt: Attempt) -> bool:
-        return self.hub.decide(self.call.commit, attempt)
+        return self.runtime.decide(self.call.commit, attempt)
 
 
 class Stream:
@@ -81,7 +81,7 @@ class Stream:
         ask_if_decoupled: Callable[[CallSpec, Callable[[bool | None], None]], None],
     ) -> None:
         """`open_leg` and `deliver` are called under a lock. Neither they nor `ask_if_decoupled` may block."""
-        self.session, self._hub = session, session.hub
+        self.session, self._runtime = session, session.runtime
         self._headers, self._open_leg, self._decode, self._deliver = headers, open_leg, decode, deliver
         self._ask_if_decoupled = ask_if_decoupled
         self._pin = StreamPin()
@@ -98,14 +98,14 @@ class Stream:
         self._timer = None
         if self._deadline < inf:
             self._timer = scheduler.submit(partial(self.cancel, Reason.DEADLINE), self._deadline)
-        session.flights.add(self)
+        session.runners.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     @property
     def is_inherited(self) -> bool:
-        return self._hub.is_inherited
+        return self._runtime.is_inherited
 
     def is_written(self) -> bool:
         """Whether the wire keeps up with the requests."""
@@ -145,7 +145,7 @@ class Stream:
                 self._half_close(leg)
 
     def cancel(self, reason: Reason = Reason.CANCELLED, reply: Reply | None = None) -> bool:
-        if self._hub.is_inherited:
+        if self._runtime.is_inherited:
             return False
         with self._lock:
             if self.has_ended:
@@ -161,7 +161,7 @@ class Stream:
         if self.has_ended:
             return
         self.has_ended = True
-        self.session.flights.discard(self)
+        self.session.runners.discard(self)
         if self._timer is not None:
             scheduler.cancel(self._timer)
         for leg in list(self._legs.values()):
@@ -248,8 +248,8 @@ class Stream:
         is_complete = reply.status == "OK" and leg.is_half_closed
         if reply.status == "OK":
             reply = Reply("CANCELLED", message="the server ended the stream without answering")
-        verdict = self.session.hub.protocol.classify(CallSpec(Kind.STREAM), None, reply)
-        may_differ = verdict.is_bad_tls and self.session.hub.cluster.roster.has_peers
+        verdict = self.session.runtime.protocol.classify(CallSpec(Kind.STREAM), None, reply)
+        may_differ = verdict.is_bad_tls and self.session.runtime.cluster.roster.has_peers
         if pending and verdict.outcome is Outcome.CALLER_ERROR and not may_differ:
             self.cancel(Reason.CALLER_ERROR, reply)  # an expired token, say: no leg would do better
         elif pending and leg.ends_on_error and verdict.outcome not in (*_BROKEN, Outcome.CALLER_ERROR):

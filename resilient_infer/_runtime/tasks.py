@@ -11,7 +11,8 @@ from typing import Any
 from .._core.state import Attempt
 from .._core.terms import Ending
 from .._transport.base import Reply
-from .flight import Flight, Request
+from .request import Request
+from .runner import CallRunner
 from .session import Session
 
 # Interrupting an await means cancelling the caller's task, and only since 3.11 can that be taken back.
@@ -19,14 +20,14 @@ _CAN_INTERRUPT = sys.version_info >= (3, 11)
 CANCEL_AGAIN_AFTER = 0.25  # ample for a clean-up that is under way
 
 
-class _TaskFlight(Flight):
+class _TaskRunner(CallRunner):
     _woken: asyncio.Future[None] | None = None
     _awaited: Attempt | None = None
     _interrupted = _is_woken = False
 
     def __init__(self, session: Session, request: Request) -> None:
         super().__init__(session, request)
-        self._pool = self.hub.loop_pool()
+        self._pool = self.runtime.loop_pool()
         self._tasks: list[tuple[Attempt, asyncio.Task[None]]] = []
 
     def wake(self) -> None:
@@ -65,7 +66,7 @@ class _TaskFlight(Flight):
                 self._tasks.clear()
             raise
         finally:
-            self.land()
+            self.close()
             unwinding = [task for attempt, task in self._tasks if attempt.aborted and not task.done()]
             self._tasks.clear()
             if unwinding:
@@ -108,7 +109,7 @@ class _TaskFlight(Flight):
             self._interrupted = task.cancel()
 
     def _expire(self) -> None:
-        self.hub.decide(self.call.expire)
+        self.runtime.decide(self.call.expire)
 
     def _send(self, attempt: Attempt) -> None:
         task = self._pool.spawn(self._attempt(attempt))
@@ -142,4 +143,4 @@ def _insist_on_cancel(task: asyncio.Task[None]) -> None:
 
 
 def run(session: Session, request: Request) -> Coroutine[Any, Any, Ending]:
-    return _TaskFlight(session, request).run()
+    return _TaskRunner(session, request).run()

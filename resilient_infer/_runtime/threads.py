@@ -14,29 +14,30 @@ from .._cancel import CancelToken
 from .._core.state import Attempt
 from .._core.terms import Ending
 from .._transport.base import Cancel, Reply
-from .flight import Flight, Request
+from .request import Request
+from .runner import CallRunner
 from .session import Session
 from .workers import Timer, scheduler
 
 
-class _ThreadedFlight(Flight):
+class _ThreadedRunner(CallRunner):
     def _send(self, attempt: Attempt) -> None:
-        request, hub, slot = self.request, self.hub, None
+        request, runtime, slot = self.request, self.runtime, None
         try:
             headers = self.headers_for(attempt)
-            by_closing = attempt.blocking and hub.transport.closes_to_cancel
-            if by_closing and len(hub.clients) > 1 and not attempt.is_brief:
+            by_closing = attempt.blocking and runtime.transport.closes_to_cancel
+            if by_closing and len(runtime.clients) > 1 and not attempt.is_brief:
                 attempt.blocking = by_closing = False  # other clients would keep the connection open
             expendable = (
                 by_closing
                 and attempt.resendable
-                and (attempt.route.number > 0 or len(hub.cluster.roster.addresses) > 1)
+                and (attempt.route.number > 0 or len(runtime.cluster.roster.addresses) > 1)
             )
-            slot = hub.pool.acquire(attempt, attempt.route, expendable=expendable)
+            slot = runtime.pool.acquire(attempt, attempt.route, expendable=expendable)
             if by_closing:
-                attempt.handle = partial(hub.pool.release, attempt, slot, replace=True)
+                attempt.handle = partial(runtime.pool.release, attempt, slot, replace=True)
             if attempt.aborted:
-                hub.pool.release(attempt, slot)
+                runtime.pool.release(attempt, slot)
             elif attempt.blocking:
                 offer = partial(keep_handle, attempt)
                 self.report(
@@ -47,12 +48,12 @@ class _ThreadedFlight(Flight):
                 keep_handle(attempt, slot.connection.start(request.message, headers, self.time_limit(attempt), done))
         except Exception as error:
             if slot is not None and slot.connection.is_torn:
-                hub.pool.release(attempt, slot, replace=True)
+                runtime.pool.release(attempt, slot, replace=True)
             self.report(attempt, Reply("", raised=error), slot)
         except BaseException:  # Ctrl-C
             if slot is not None and (attempt.blocking or attempt.handle is None):
                 # A request that got under way without a handle can be ended only by closing its connection.
-                hub.pool.release(attempt, slot, replace=not attempt.blocking or slot.connection.is_torn)
+                runtime.pool.release(attempt, slot, replace=not attempt.blocking or slot.connection.is_torn)
             raise
 
 
@@ -64,7 +65,7 @@ def keep_handle(attempt: Attempt, cancel: Cancel) -> None:
         attempt.handle = None
 
 
-class _ForegroundFlight(_ThreadedFlight):
+class _ForegroundRunner(_ThreadedRunner):
     def __init__(self, session: Session, request: Request) -> None:
         super().__init__(session, request)
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -97,18 +98,18 @@ class _ForegroundFlight(_ThreadedFlight):
             self.cancel()
             raise
         finally:
-            self.land()
+            self.close()
 
 
 def run(session: Session, request: Request, cancel: CancelToken | None = None) -> Ending:
-    flight = _ForegroundFlight(session, request)
+    runner = _ForegroundRunner(session, request)
     if cancel is None:
-        return flight.run()
-    with flight.cancelled_by(cancel):
-        return flight.run()
+        return runner.run()
+    with runner.cancelled_by(cancel):
+        return runner.run()
 
 
-class BackgroundFlight(_ThreadedFlight):
+class BackgroundRunner(_ThreadedRunner):
     """Calls `done` exactly once, on any thread. `done` must not block."""
 
     def __init__(self, session: Session, request: Request, done: Callable[[Ending], None]) -> None:
@@ -157,6 +158,6 @@ class BackgroundFlight(_ThreadedFlight):
             done = self._done.pop()  # atomic, so one thread gets it
         except IndexError:
             return True
-        self.land()
+        self.close()
         done(ending)
         return True

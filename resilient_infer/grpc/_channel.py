@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from .._runtime import fanout
-from .._runtime.flight import Request
+from .._runtime import dispatch
+from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.workers import Worker
 from ._endings import Concluded
@@ -76,7 +76,7 @@ class UnaryMethod(_SyncMethod):
         return Rpc().start(self.session, self.prepare_inference(inference), decode_result, self._callbacks)
 
     def _run(self, request: Request, decode: Any) -> Concluded:
-        concluded = Concluded(fanout.run(self.session, request), decode)
+        concluded = Concluded(dispatch.run(self.session, request), decode)
         if concluded.failed:
             concluded.raise_local_error()
             raise Rpc.ended(concluded)

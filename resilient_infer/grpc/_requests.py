@@ -13,7 +13,7 @@ from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, KeepAliveOptions
 from .._codec import wire_format
 from .._plugins import PluginHeaders
 from .._protocols import triton_grpc
-from .._runtime.flight import Request, checked_timeout
+from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import Headers
 from .._transport.grpc import GrpcMessage, GrpcTransport, TlsFiles, uses_proxy

@@ -12,8 +12,8 @@ import grpc
 from .. import _signals
 from .._core.terms import Ending
 from .._records import Reason
-from .._runtime import fanout
-from .._runtime.flight import Request
+from .._runtime import dispatch
+from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.workers import Worker
 from ._endings import Concluded
@@ -27,7 +27,7 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
         self._ended = threading.Event()
         self._conclude: Callable[[], Concluded] | None = None
         self._concluded: Concluded | None = None
-        self._flight: fanout.Background | None = None
+        self._runner: dispatch.Background | None = None
         self._reason: Reason | None = None
         self._listeners: list[Callable[[], object]] = []
 
@@ -43,14 +43,14 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
             with self._lock:
                 # Decoding is left to whoever asks: this thread serves other calls too.
                 self._conclude = partial(Concluded, ending, decode)
-                self._reason, self._flight = ending.reason, None
+                self._reason, self._runner = ending.reason, None
                 self._ended.set()
                 listeners, self._listeners = self._listeners, []
             for listener in listeners:
                 callbacks.submit(listener)
 
-        flight = self._flight = fanout.background(session, request, done)
-        flight.start()
+        runner = self._runner = dispatch.background(session, request, done)
+        runner.start()
         if self._reason is Reason.CALLER_ERROR:
             self.concluded.raise_local_error()
         return self
@@ -65,8 +65,8 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
             return self._concluded
 
     def cancel(self) -> bool:
-        flight = self._flight
-        return flight is not None and flight.cancel()
+        runner = self._runner
+        return runner is not None and runner.cancel()
 
     def cancelled(self) -> bool:
         return self._reason is Reason.CANCELLED
@@ -80,8 +80,8 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
     is_active = running
 
     def time_remaining(self) -> Any:
-        flight = self._flight
-        return None if flight is None else flight.time_left()
+        runner = self._runner
+        return None if runner is None else runner.time_left()
 
     def exception(self, timeout: float | None = None) -> Exception | None:
         if not _signals.wait(self._ended.wait, timeout):

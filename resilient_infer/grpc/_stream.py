@@ -40,7 +40,7 @@ class Responses(StreamCall):
         super().__init__(method, *args, **options)
         self._condition = condition = ThreadCondition()
         inbox = Inbox(condition.notify)
-        self._open(partial(_open_leg, method.session.hub.pool, self._message, condition, inbox), inbox)
+        self._open(partial(_open_leg, method.session.runtime.pool, self._message, condition, inbox), inbox)
         require_thread("stream writer", contextvars.copy_context().run, _write, self._stream, condition, requests)
 
     def is_active(self) -> bool:

@@ -23,13 +23,13 @@ from .._protocols.triton_streams import (
     is_final,
     source_of,
 )
-from .._runtime.flight import Request, checked_timeout
+from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._runtime.stream_inbox import Inbox
 from .._runtime.stream_legs import Item, Leg
 from .._runtime.stream_order import Delivery
 from .._runtime.streams import Stream
-from .._runtime.threads import BackgroundFlight
+from .._runtime.threads import BackgroundRunner
 from .._transport.base import Duplex, Headers
 from .._transport.grpc import GrpcMessage
 from ._endings import Concluded
@@ -125,7 +125,7 @@ def _ask_if_decoupled(
     session: Session, headers: Callable[[], Headers], query: CallSpec, tell: Callable[[bool | None], None]
 ) -> None:
     request = Request(query, config_request(query.model, query.version), headers, CONFIG_TIMEOUT, origin=None)
-    BackgroundFlight(session, request, lambda ending: tell(is_decoupled(ending.reply))).start()
+    BackgroundRunner(session, request, lambda ending: tell(is_decoupled(ending.reply))).start()
 
 
 def result_and_error(call: object, response: Any) -> tuple[InferResult | None, Exception | None]:

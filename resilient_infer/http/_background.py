@@ -13,9 +13,9 @@ from tritonclient.utils import raise_error
 
 from .. import _forks, _signals
 from .._core.terms import Ending
-from .._runtime.flight import Request
+from .._runtime.request import Request
 from .._runtime.session import Session
-from .._runtime.threads import BackgroundFlight
+from .._runtime.threads import BackgroundRunner
 from .._runtime.workers import scheduler
 from .._threads import is_our_thread
 from ._common import MAX_RESPONSE_SIZE
@@ -78,7 +78,7 @@ class Backlog:
                 self._changed.wait(_signals.span())
 
     def _limit(self) -> int:
-        limit = self._concurrency * max(1, len(self._session.hub.cluster.roster.addresses))
+        limit = self._concurrency * max(1, len(self._session.runtime.cluster.roster.addresses))
         return min(limit, self._most or limit)
 
     def _start(self, request: Request, pending: Pending) -> None:
@@ -96,6 +96,6 @@ class Backlog:
 
         self._starting.add(thread := threading.get_ident())
         try:
-            BackgroundFlight(self._session, request, done).start()
+            BackgroundRunner(self._session, request, done).start()
         finally:
             self._starting.discard(thread)

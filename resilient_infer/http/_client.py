@@ -15,8 +15,8 @@ from tritonclient.http._client import InferenceServerClient as StockClient
 
 from .._core.terms import Ending
 from .._forks import PerProcess
-from .._runtime import fanout
-from .._runtime.flight import Request, checked_timeout
+from .._runtime import dispatch
+from .._runtime.request import Request, checked_timeout
 from .._transport.base import Reply
 from .._transport.http import BROKEN, HttpSettings
 from .._transport.http_wire import BadReply
@@ -167,7 +167,7 @@ class InferenceServerClient(HttpClientBase, StockClient):
         return request
 
     def _run(self, request: Request) -> Response:
-        return refuse_web_page(request, self._conclude(fanout.run(self._resilient_session, request), _native_error))
+        return refuse_web_page(request, self._conclude(dispatch.run(self._resilient_session, request), _native_error))
 
 
 _own_post = InferenceServerClient._post  # whatever wraps or replaces it expects the whole body

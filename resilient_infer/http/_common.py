@@ -22,7 +22,7 @@ from .._core.terms import CallSpec, Ending, Kind, SequenceStep
 from .._failures import SHED, make_error, own_words
 from .._protocols import http_status, triton_http
 from .._records import Reason
-from .._runtime.flight import Request
+from .._runtime.request import Request
 from .._runtime.session import Session
 from .._transport.base import Reply
 from .._transport.http import HttpMessage, HttpSettings, HttpTransport

@@ -167,9 +167,9 @@ def test_clients_share_what_is_learnt_and_the_last_to_close_lets_go(fleet, clien
         client = clients.new(fleet)
         clients.echo(client)
         client.close()
-    (hub,) = registry.current.hubs()
+    (runtime,) = registry.current.runtimes()
     assert [each.state for each in client.replicas()].count("out") == 1
-    wait_until(lambda: not hub.monitor.is_running, "the monitor has stopped")
+    wait_until(lambda: not runtime.monitor.is_running, "the monitor has stopped")
     assert not open_connections()
 
 
@@ -207,7 +207,7 @@ def test_an_asyncio_client_is_made_outside_a_loop_and_used_in_several(fleet, kin
     for number in range(3):
         result = asyncio.run(client.infer("echo", clients.inputs(X=np.array([number]))))
         assert result.as_numpy("X").item() == number
-    assert not registry.current.hubs()[0]._loop_pools
+    assert not registry.current.runtimes()[0]._loop_pools
 
 
 @pytest.mark.parametrize("kind", ["grpc", "http"])
@@ -219,14 +219,14 @@ def test_a_dropped_client_is_collected_and_its_monitor_stops(fleet, kind):
     del client
     gc.collect()
     assert gone() is None
-    wait_until(lambda: not registry.current.hubs()[0].monitor.is_running, "the monitor has stopped")
+    wait_until(lambda: not registry.current.runtimes()[0].monitor.is_running, "the monitor has stopped")
 
 
 def test_too_many_waiters_is_a_clear_error(fleet, clients):
     fleet[0].crash()
     client = clients.new([fleet[0]], policy=Policy(max_waiters=1))
     with Load(partial(clients.echo, client), callers=1):
-        wait_until(lambda: len(registry.current.hubs()[0].cluster.waiters) == 1, "one call waits")
+        wait_until(lambda: len(registry.current.runtimes()[0].cluster.waiters) == 1, "one call waits")
         error = error_of(clients.echo, client)
         fleet[0].start()
     assert (error.reason, "max_waiters" in str(error)) == (Reason.TOO_MANY_WAITERS, True)

@@ -13,7 +13,7 @@ import pytest
 
 from resilient_infer import Attempt, Client, InferenceError, Outcome, Policy, Reason, events as event_stream
 from resilient_infer._core.terms import Front
-from resilient_infer._runtime.journal import LINES_OF_A_KIND, LINES_ON_A_SUBJECT, WINDOW, Journal
+from resilient_infer._runtime.event_log import LINES_OF_A_KIND, LINES_ON_A_SUBJECT, WINDOW, EventLog
 from resilient_infer.events import ReplicaChanged, Waiting
 
 from ..core.world import World
@@ -30,14 +30,14 @@ def lines(caplog):
 
 def log_of(world, seconds):
     """Runs the simulation, and writes its events as the runtime would."""
-    journal = Journal("target")
+    event_log = EventLog("target")
     for _ in range(seconds):
         written = len(world.events)
         world.run(1)
         for event in world.events[written:]:
-            journal.write(event, world.now)
-        journal.catch_up(world.now)
-    journal.catch_up(world.now, is_last_chance=True)
+            event_log.write(event, world.now)
+        event_log.catch_up(world.now)
+    event_log.catch_up(world.now, is_last_chance=True)
 
 
 def test_one_line_for_each_change_however_many_calls_meet_it(fleet, lines):
@@ -84,13 +84,13 @@ def test_a_lane_that_flaps_behind_a_balancer(lines):
 
 def test_10_000_models_failing_crowd_out_no_other_news(lines):
     target = ",".join(f"10.0.0.{number}:8001" for number in range(250))
-    journal = Journal(target)
+    event_log = EventLog(target)
     for number in range(10_000):
-        journal.write(ReplicaChanged(target, f"m{number}", "a", "out", "it does not have the model"), 0)
-    journal.write(Waiting(target, "m", "why " * 1000), 1)
-    journal.catch_up(WINDOW - 1)
+        event_log.write(ReplicaChanged(target, f"m{number}", "a", "out", "it does not have the model"), 0)
+    event_log.write(Waiting(target, "m", "why " * 1000), 1)
+    event_log.catch_up(WINDOW - 1)
     assert len(lines()) == LINES_OF_A_KIND + 1 and "calls are waiting" in lines()[-1]
-    journal.catch_up(WINDOW)
+    event_log.catch_up(WINDOW)
     assert lines()[-1] == (
         "10.0.0.0:8001 and 249 more: 9980 more events were logged at DEBUG only. At the last of them: "
         "9980 out (it does not have the model): 'm20' on a, 'm21' on a, 'm22' on a, ..."
@@ -100,11 +100,11 @@ def test_10_000_models_failing_crowd_out_no_other_news(lines):
 
 def test_a_summary_knows_of_recoveries_that_the_level_hides(caplog):
     caplog.set_level(logging.WARNING, "resilient_infer")
-    journal = Journal("target")
+    event_log = EventLog("target")
     for number in range(LINES_OF_A_KIND + 2):
-        journal.write(ReplicaChanged("target", "", f"r{number}", "out", "why"), 0)
-    journal.write(ReplicaChanged("target", "", f"r{LINES_OF_A_KIND}", "up", "why"), 1)
-    journal.catch_up(WINDOW)
+        event_log.write(ReplicaChanged("target", "", f"r{number}", "out", "why"), 0)
+    event_log.write(ReplicaChanged("target", "", f"r{LINES_OF_A_KIND}", "up", "why"), 1)
+    event_log.catch_up(WINDOW)
     assert caplog.messages[-1].endswith(f"1 up: r{LINES_OF_A_KIND}; 1 out (why): r{LINES_OF_A_KIND + 1}")
 
 

@@ -233,7 +233,7 @@ def test_an_outage_shows_as_ejections_states_waits_and_shed_calls(sdk, monkeypat
             replica.crash()
         wait_until(lambda: not client.is_ready() and sdk.total("replicas", state="out") == 2, "both are out")
         waiting = pool.submit(client.infer, "echo", X)
-        wait_until(lambda: len(client._session.hub.cluster.waiters), "it waits")
+        wait_until(lambda: len(client._session.runtime.cluster.waiters), "it waits")
         with pytest.raises(InferenceError) as caught:
             client.infer("echo", X)
         assert caught.value.reason is Reason.TOO_MANY_WAITERS

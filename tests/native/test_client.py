@@ -262,7 +262,7 @@ def test_a_client_for_each_request_shares_sockets_and_is_freed(fleet):
     clients = [call() for _ in range(100)]
     assert len(os.listdir("/proc/self/fd")) < before + 30
     gc.collect()
-    assert (len(registry.current.hubs()), any(client() for client in clients)) == (1, False)
+    assert (len(registry.current.runtimes()), any(client() for client in clients)) == (1, False)
 
 
 def test_numbers_from_numpy_serve_as_versions(target):

@@ -10,7 +10,7 @@ import pytest
 
 from resilient_infer import CancelToken, Client, InferenceError, Reason
 from resilient_infer._protocols.messages import ModelStreamInferResponse, PredictionResponse
-from resilient_infer._runtime import feeds
+from resilient_infer._runtime import bodies
 from resilient_infer._transport.http_chunks import Chunks
 
 from ..support.waiting import PATIENCE, all_leftovers, our_threads, wait_until
@@ -229,7 +229,7 @@ def test_a_slow_consumer_holds_the_server_back(native):
     with raw_http(answer) as (address, _):
         stream = native(address, protocol="torchserve-http").stream("m", b"")
         assert is_blocked.wait(PATIENCE)
-        assert len(list(itertools.islice(stream, feeds.MAX_QUEUED + 1))) == feeds.MAX_QUEUED + 1
+        assert len(list(itertools.islice(stream, bodies.MAX_QUEUED + 1))) == bodies.MAX_QUEUED + 1
 
 
 def test_a_torchserve_grpc_stream_that_is_left_is_read_to_its_end(native):

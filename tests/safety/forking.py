@@ -91,8 +91,8 @@ def locks_held():
         use(kind)
     locks = [registry.current.lock, scheduler._jobs()._changed, CLIENTS["http"]._backlog()._changed]
     locks.append(CLIENTS["grpc"]._callbacks._jobs()._changed)
-    for hub in registry.current.hubs():
-        locks += [hub._lock, hub.pool._lock, hub.monitor._lock, hub.lookups._lock]
+    for runtime in registry.current.runtimes():
+        locks += [runtime._lock, runtime.pool._lock, runtime.monitor._lock, runtime.lookups._lock]
     held, done = threading.Event(), threading.Event()
 
     def hold():

@@ -75,7 +75,7 @@ class Trial:
     def __init__(self, kind, way, fleet, gate, events):
         self.new = partial(kinds.new, kind, kinds.url(kind, fleet), policy=POLICY)
         self.client, self.way, self.fleet, self.gate, self.events = self.new(), way, fleet, gate, events
-        self.core = registry.current.hubs()[0].cluster
+        self.core = registry.current.runtimes()[0].cluster
         self.random, self.cancelled = Random(SEED), 0
 
     async def answers(self, count):
@@ -155,8 +155,8 @@ class Trial:
 
     async def backing_off(self):
         def has_been_refused():
-            flights = [*self.client._resilient_session.flights]
-            return not flights or any(len(flight.call.history) == len(self.fleet) for flight in flights)
+            runners = [*self.client._resilient_session.runners]
+            return not runners or any(len(runner.call.history) == len(self.fleet) for runner in runners)
 
         with self.every_replica(lambda replica: replica.fail("queue full"), "recover"):
             await self.cancel_several(lambda: self.core.calls and not self.is_sent() and has_been_refused())
@@ -192,7 +192,7 @@ def test_nothing_is_left_of_a_call_wherever_it_is_cancelled(kind, way, events, m
         monkeypatch.setattr(core, "IDLE_AFTER", 0)
 
     async def nothing_left(fleet):
-        await until(lambda: not registry.current.hubs()[0].monitor.is_running, "the monitor has stopped")
+        await until(lambda: not registry.current.runtimes()[0].monitor.is_running, "the monitor has stopped")
         await until(lambda: not open_connections() and len(asyncio.all_tasks()) == 1, "no task is left")
         await until(lambda: not any(port._connections for each in fleet for port in each._ports), "no socket is open")
 

@@ -73,7 +73,7 @@ def raising_on_entry(place, error, fleet):
     ],
 )
 def test_an_interrupt_while_grpc_starts_a_call(replicas, place, kind, error):
-    hubs_before = set(registry.current.hubs())
+    runtimes_before = set(registry.current.runtimes())
     fleet = Fleet(replicas, models={"echo": dict, "unseen": dict})  # a model known to be quick is called blocking
     with fleet, kinds.new(kind, fleet.url, policy=Policy(hedging=False)) as client, ThreadPoolExecutor(1) as elsewhere:
         while not all(replica.executions for replica in fleet):  # the native client first asks each what it is
@@ -86,8 +86,8 @@ def test_an_interrupt_while_grpc_starts_a_call(replicas, place, kind, error):
         for replica in fleet:
             replica.recover()
         elsewhere.submit(kinds.echo, client).result(PATIENCE)
-        (hub,) = set(registry.current.hubs()) - hubs_before
-        hub.monitor.close_soon(SimpleNamespace(close=(closed := threading.Event()).set))
+        (runtime,) = set(registry.current.runtimes()) - runtimes_before
+        runtime.monitor.close_soon(SimpleNamespace(close=(closed := threading.Event()).set))
         assert closed.wait(PATIENCE), "the monitor is stuck closing the interrupted connection"
     assert not all_leftovers()
 

@@ -14,5 +14,5 @@ def own_registry():
         try:
             yield
         finally:
-            for hub in fresh.hubs():  # or its last probes would show up among later events
-                hub.monitor.stop(time.monotonic() + 10)
+            for runtime in fresh.runtimes():  # or its last probes would show up among later events
+                runtime.monitor.stop(time.monotonic() + 10)

@@ -31,8 +31,11 @@ def wait_until_left_to_probes(calls):
         standings = [each for node in fleet.roster.members for each in node.standings.values()]
         return len(fleet.waiters) if all(fleet.judge.is_unready(each, now) for each in standings) else 0
 
-    hubs = registry.current.hubs
-    wait_until(lambda: sum(hub.decide(count, hub.cluster) for hub in hubs()) == len(calls), "all wait for a probe")
+    runtimes = registry.current.runtimes
+    wait_until(
+        lambda: sum(runtime.decide(count, runtime.cluster) for runtime in runtimes()) == len(calls),
+        "all wait for a probe",
+    )
 
 
 def our_threads():
@@ -71,9 +74,14 @@ def leftovers(fleet):
 
 
 def all_leftovers():
-    return [left for hub in registry.current.hubs() if (left := leftovers(hub.cluster))]
+    return [left for runtime in registry.current.runtimes() if (left := leftovers(runtime.cluster))]
 
 
 def open_connections():
-    hubs = registry.current.hubs()
-    return [slot for hub in hubs for pool in (hub.pool, *hub._loop_pools.values()) for slot in list(pool._current)]
+    runtimes = registry.current.runtimes()
+    return [
+        slot
+        for runtime in runtimes
+        for pool in (runtime.pool, *runtime._loop_pools.values())
+        for slot in list(pool._current)
+    ]

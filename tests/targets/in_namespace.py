@@ -102,8 +102,10 @@ def test_the_fleet_goes_1_3_0_2_and_dns_freezes_with_no_failed_call(dns, tmp_pat
         dns.signal(signal.SIGSTOP)
         stack.callback(dns.signal, signal.SIGCONT)
         c.stop()  # so that the name is looked up at once
-        hubs = registry.current.hubs()
-        wait_until(lambda: all(hub.cluster.lookup_failure for hub in hubs), "every client's lookup has failed")
+        runtimes = registry.current.runtimes()
+        wait_until(
+            lambda: all(runtime.cluster.lookup_failure for runtime in runtimes), "every client's lookup has failed"
+        )
         all_use(b)
     print("calls:", [len(load.answers) for load in loads])
 

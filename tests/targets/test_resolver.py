@@ -65,7 +65,7 @@ def test_clients_share_a_fleet_only_if_they_share_the_object(clients):
     one = Catalogue([])
     for resolver in (one, one, Catalogue([])):
         clients.new(resolver)
-    assert [len(hub.clients) for hub in registry.current.hubs()] == [2, 1]
+    assert [len(runtime.clients) for runtime in registry.current.runtimes()] == [2, 1]
 
 
 class Awaited(Resolver):

@@ -238,8 +238,8 @@ def test_cancelling_the_task_cancels_the_model(server):
 
 def test_a_probe_tells_a_model_that_is_missing_from_one_that_is_ready(server, protocol):
     with Client(url(protocol, server), protocol) as client:
-        hub = client._session.hub
-        with contextlib.closing(hub.transport.connect(Route(*url(protocol, server)))) as connection:
+        runtime = client._session.runtime
+        with contextlib.closing(runtime.transport.connect(Route(*url(protocol, server)))) as connection:
             ask = functools.partial(connection.call, headers=(), timeout=60)
-            found = [hub.protocol.probe(ask, (name, ""), True).finding for name in ("sleepy", "nope")]
+            found = [runtime.protocol.probe(ask, (name, ""), True).finding for name in ("sleepy", "nope")]
     assert found == [Finding.READY, Finding.MISSING]

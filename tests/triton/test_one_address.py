@@ -176,12 +176,14 @@ def test_500_replicas_cost_32_connections_and_an_idle_client_sends_nothing(balan
     client = clients.new(f"file://{tmp_path}/fleet")
     for _ in range(3 * subset.LEAST):
         clients.sleepy(client, 0)
-    [hub] = registry.current.hubs()
+    [runtime] = registry.current.runtimes()
     assert len(client.replicas()) == 500
     assert sum(replica.latency is not None for replica in client.replicas()) <= subset.LEAST
     assert balancer.counts("scur")[port] <= 2 * subset.LEAST + 2, "for calls and for probes"
-    wait_until(lambda: not hub.cluster._attended, "the client is idle")
-    wait_until(lambda: not any(node.probing for node in list(hub.cluster.roster.nodes.values())), "probes have ended")
-    before = balancer.counts("stot")[port], [node.probed_at for node in hub.cluster.roster.members]
+    wait_until(lambda: not runtime.cluster._attended, "the client is idle")
+    wait_until(
+        lambda: not any(node.probing for node in list(runtime.cluster.roster.nodes.values())), "probes have ended"
+    )
+    before = balancer.counts("stot")[port], [node.probed_at for node in runtime.cluster.roster.members]
     time.sleep(1.5)  # nothing happens, so there is no event to wait for
-    assert (balancer.counts("stot")[port], [node.probed_at for node in hub.cluster.roster.members]) == before
+    assert (balancer.counts("stot")[port], [node.probed_at for node in runtime.cluster.roster.members]) == before

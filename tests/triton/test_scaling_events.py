@@ -41,7 +41,7 @@ def test_rolling_restart_fails_no_call(replicas, how, record_property):
         for clients in kinds:
             call = partial(clients.sleepy, clients.new(replicas, **apart(clients)), 20)
             loads.append(stack.enter_context(Load(call, callers=3)))
-        assert len(registry.current.hubs()) == len(kinds)
+        assert len(registry.current.runtimes()) == len(kinds)
         round_robin = [("grpc.lb_policy_name", "round_robin")]
         stock = kinds[0].stock("ipv4:" + kinds[0].url(replicas), channel_args=round_robin)
         control = stack.enter_context(Load(partial(kinds[0].sleepy, stock, 20), callers=3, may_fail=True))
@@ -98,11 +98,11 @@ def break_one_under_load(replicas, clients, events, harm, callers, delay_ms):
         for deadline in (3, None):
             client = clients.new(replicas, deadline, **apart(clients, deadline))
             loads.append(stack.enter_context(Load(partial(clients.sleepy, client, delay_ms), callers)))
-        assert len(registry.current.hubs()) == 2 or clients.kind == "http.aio"
+        assert len(registry.current.runtimes()) == 2 or clients.kind == "http.aio"
         for load in loads:
             load.wait_for(300)
         getattr(replicas[0], harm)()
-        wait_until(lambda: len(taken_out(events, replicas[0])) >= len(registry.current.hubs()), "it is taken out")
+        wait_until(lambda: len(taken_out(events, replicas[0])) >= len(registry.current.runtimes()), "it is taken out")
         for load in loads:
             load.wait_for(300)
     return [max(ended - began for began, ended, _ in load.answers) for load in loads]
@@ -127,7 +127,7 @@ def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_t
         load.wait_for(100)
         replicas[0].kill_stubs()
         wait_until(lambda: taken_out(events, replicas[0]), "the replica is taken out")
-        (standing,) = next(node for node in registry.current.hubs()[0].cluster.roster.members if node.ailing).ailing
+        (standing,) = next(node for node in registry.current.runtimes()[0].cluster.roster.members if node.ailing).ailing
         wait_until(lambda: standing.health.until - standing.health.since > 3, "two trials have failed")
         replicas[0].stop()
         wait_until(lambda: standing.health._offences == 0, "its past is forgiven")

@@ -47,7 +47,7 @@ def _problem(code: str, text: str) -> Advice:
 
 
 def _on_target(exam: Exam, findings: Findings) -> Iterator[Advice]:
-    target, listed = exam.session.hub.target, findings.listed
+    target, listed = exam.session.runtime.target, findings.listed
     if findings.lookup_problem or not listed:
         yield _problem(
             "lookup", f"The target gives no usable list of replicas: {findings.lookup_problem or 'it is empty'}"

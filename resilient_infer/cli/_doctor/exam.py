@@ -20,7 +20,7 @@ from ..._protocols.http_status import error_text, json_object
 from ..._protocols.native import PROTOCOLS
 from ..._protocols.v2 import V2Http, name_and_version
 from ..._records import Outcome
-from ..._runtime.flight import time_until
+from ..._runtime.request import time_until
 from ..._runtime.session import Session
 from ..._transport.base import Connection, Headers, Reply
 from ..._transport.http_terms import HttpMessage, is_web_page
@@ -77,14 +77,14 @@ class Exam:
 
     def examine(self, address: str) -> Result:
         """Takes the timeout at most, and as long again to look into a failure."""
-        hub, result = self.session.hub, Result(address, "error")
+        runtime, result = self.session.runtime, Result(address, "error")
         try:
-            with contextlib.closing(hub.transport.connect(Route(address))) as connection:
+            with contextlib.closing(runtime.transport.connect(Route(address))) as connection:
                 _Visit(self, connection, result).run()
         except Exception as error:
             result.state, result.error = "error", f"{type(error).__name__}: {error}"
         if result.round_trip is None and not result.other_protocol and result.status != WEB_PAGE:
-            name = (self.tls and self.tls.server_name) or name_of(hub.target.authority or address)
+            name = (self.tls and self.tls.server_name) or name_of(runtime.target.authority or address)
             result.port = inspect_port(address, name, self.timeout)
         return result
 
@@ -92,7 +92,7 @@ class Exam:
 class _Visit:
     def __init__(self, exam: Exam, connection: Connection, result: Result) -> None:
         self._exam, self._connection, self._result = exam, connection, result
-        self._protocol = exam.session.hub.protocol
+        self._protocol = exam.session.runtime.protocol
         self._deadline = monotonic() + exam.timeout
 
     def run(self) -> None:

@@ -25,7 +25,7 @@ def document(exam: Exam, findings: Findings, advice: list[Advice]) -> Document:
     has_problem = any(each.level == "problem" for each in advice)
     return {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "target": exam.session.hub.target.label,
+        "target": exam.session.runtime.target.label,
         "protocol": exam.protocol,
         "tls": exam.tls is not None,
         "model": exam.model or None,

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from ..._core.terms import Listing
-from ..._runtime.flight import time_until
+from ..._runtime.request import time_until
 from ..._threads import require_thread
 from ...discovery._target import Target
 from .exam import Exam, Result
@@ -29,7 +29,7 @@ class Findings:
 
 
 def take(exam: Exam) -> Findings:
-    listing = _look_up(exam.session.hub.target, exam.timeout)
+    listing = _look_up(exam.session.runtime.target, exam.timeout)
     addresses = sorted(set(listing.addresses or listing.leaving))  # with nothing else, calls go to those that leave
     waiting, deadline = deque(addresses), monotonic() + ROUNDS * exam.timeout
     results: dict[str, Result] = {}

@@ -10,8 +10,8 @@ from typing import Any
 import grpc.aio
 
 from ..._records import Reason
-from ..._runtime import fanout
-from ..._runtime.flight import Request
+from ..._runtime import dispatch
+from ..._runtime.request import Request
 from ..._runtime.session import Session
 from .._endings import AioRpc, Concluded
 from .._requests import Inference, Method
@@ -54,7 +54,7 @@ class UnaryMethod(_AsyncMethod):
         return self._run(self.prepare_inference(inference), decode_result)
 
     async def _run(self, request: Request, decode: Any) -> Any:
-        ending = await fanout.run_async(self.session, request)
+        ending = await dispatch.run_async(self.session, request)
         concluded = Concluded(ending, decode)
         if concluded.failed:
             concluded.raise_local_error()

@@ -37,7 +37,7 @@ class Responses(StreamCall):
 
     def __init__(self, method: Method, requests: AsyncIterable[Any] | Iterable[Any], **options: Any) -> None:
         super().__init__(method, **options)
-        pool = method.session.hub.loop_pool()
+        pool = method.session.runtime.loop_pool()
         self._condition = condition = TaskCondition(pool.post)
         inbox = Inbox(condition.notify)
         self._open(partial(_open_leg, pool, self._message, condition, inbox), inbox)

@@ -12,8 +12,8 @@ from tritonclient.http.aio import InferenceServerClient as StockClient
 
 from ..._client_base import AsyncClientBase
 from ..._core.terms import Ending
-from ..._runtime import fanout
-from ..._runtime.flight import checked_timeout
+from ..._runtime import dispatch
+from ..._runtime.request import checked_timeout
 from ..._transport.http import HttpSettings
 from ...discovery._target import Url, parse_url
 from ...policy import Policy
@@ -103,12 +103,12 @@ class InferenceServerClient(HttpClientBase, AsyncClientBase, StockClient):
             raise RuntimeError("Session is closed")
         request = self._prepare(method, path, body, headers, query, self._time_limit)
         request.spec.patient = self._time_limit not in (None, STOCK_TIMEOUT)
-        ending = await fanout.run_async(self._resilient_session, request)
+        ending = await dispatch.run_async(self._resilient_session, request)
         return _Response(refuse_web_page(request, self._conclude(ending, self._native_error)))
 
     def _native_error(self, ending: Ending) -> Exception | None:
-        hub = self._resilient_session.hub
-        address = ending.attempts[-1].replica if ending.attempts else hub.target.label
+        runtime = self._resilient_session.runtime
+        address = ending.attempts[-1].replica if ending.attempts else runtime.target.label
         return as_aiohttp_error(ending, address, self._uses_tls)
 
 

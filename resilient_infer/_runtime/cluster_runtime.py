@@ -18,7 +18,7 @@ from .._protocols.base import ServerProtocol
 from .._transport.base import Headers, Transport
 from ..discovery._target import Target
 from ..events import _publish
-from .journal import Journal
+from .event_log import EventLog
 from .lookups import Lookups
 from .loop_pool import LoopPool
 from .monitor import Monitor
@@ -27,7 +27,7 @@ from .pool import Pool, Slot
 T = TypeVar("T")
 
 
-class Hub:
+class ClusterRuntime:
     is_inherited = False
 
     def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol) -> None:
@@ -35,7 +35,7 @@ class Hub:
         self.cluster = Cluster(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
         self.clients: set[object] = set()  # a token for each open client
         self.probe_headers: Callable[[], Headers] = tuple
-        self.journal = Journal(target.label)
+        self.event_log = EventLog(target.label)
         self.monitor = Monitor(self)
         self.lookups = Lookups(self)
         self.pool = Pool(transport.connect, self.monitor.close_soon)
@@ -74,11 +74,11 @@ class Hub:
 
     def _carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Wake):
-            if (flight := effect.call.owner) is not None:
-                flight.wake()
+            if (runner := effect.call.owner) is not None:
+                runner.wake()
         elif isinstance(effect, Assist):
-            if (flight := effect.call.owner) is not None:
-                flight.assist()
+            if (runner := effect.call.owner) is not None:
+                runner.assist()
         elif isinstance(effect, Abort):
             if (watch := effect.attempt.watch) is not None:  # the transport may never report it
                 watch.ended(effect.attempt, None, None)
@@ -96,7 +96,7 @@ class Hub:
         elif isinstance(effect, LookUp):
             self.lookups.refresh()
         else:
-            self.journal.write(effect, monotonic())
+            self.event_log.write(effect, monotonic())
             _telemetry.count(effect)
             _publish(effect)
 

@@ -1,4 +1,4 @@
-"""The way in for every call. Most are one flight; one with a scope is a plan of several."""
+"""The way in for every call. Most are one runner; one with a scope is a plan of several."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from .._threads import require_thread
 from .._transport.base import Reply
 from ..policy import Policy
 from . import tasks, threads
-from .flight import Request, deadline_after, time_until
-from .hub import Hub
+from .cluster_runtime import ClusterRuntime
 from .loop_pool import LoopPool
+from .request import Request, deadline_after, time_until
 from .session import Session
 
 _log = logging.getLogger("resilient_infer")
@@ -50,26 +50,26 @@ async def run_async(session: Session, request: Request) -> Ending:
 def background(session: Session, request: Request, done: Callable[[Ending], None]) -> Background:
     """`done` is called exactly once, on any thread, and must not block."""
     if request.spec.scope is None:
-        return threads.BackgroundFlight(session, request, done)
+        return threads.BackgroundRunner(session, request, done)
     return _BackgroundRun(_Run.of(session, request), done)
 
 
-def restore(hub: Hub, node: Node) -> None:
-    session = Session(hub.target, hub.transport, hub.protocol, Policy())
+def restore(runtime: ClusterRuntime, node: Node) -> None:
+    session = Session(runtime.target, runtime.transport, runtime.protocol, Policy())
     try:
-        request = Request(CallSpec(Kind.CONTROL), None, hub.probe_headers, None)
-        plan = _Run(session, request, plans.restore(hub.cluster, node, monotonic))
-        slot = hub.slot_in_use(node.route) if node.is_fronted else None
+        request = Request(CallSpec(Kind.CONTROL), None, runtime.probe_headers, None)
+        plan = _Run(session, request, plans.restore(runtime.cluster, node, monotonic))
+        slot = runtime.slot_in_use(node.route) if node.is_fronted else None
         if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
             slot.pool.run_from_thread(plan.in_this_task, None)
         else:
             plan.in_this_thread()
     except TimeoutError:
-        _log.debug("%s: the event loop stopped while %s was being restored", hub.target.label, node.address)
+        _log.debug("%s: the event loop stopped while %s was being restored", runtime.target.label, node.address)
     except Exception:
-        _log.exception("%s: could not restore the state of %s", hub.target.label, node.address)
+        _log.exception("%s: could not restore the state of %s", runtime.target.label, node.address)
     finally:
-        hub.decide(hub.cluster.ledger.restore_ended, node)
+        runtime.decide(runtime.cluster.ledger.restore_ended, node)
         session.close()
 
 
@@ -78,17 +78,17 @@ class _Run:
 
     def __init__(self, session: Session, request: Request, plan: plans.Plan) -> None:
         self._session, self._request, self._plan = session, request, plan
-        self._hub = session.hub
+        self._runtime = session.runtime
         self._deadline = deadline_after(request.timeout)
         self._legs: list[plans.Leg] = []
         self._endings: list[Ending] = []
-        self._flights: list[threads.BackgroundFlight] = []
+        self._runners: list[threads.BackgroundRunner] = []
         self._cancelled = False
 
     @classmethod
     def of(cls, session: Session, request: Request) -> _Run:
         return cls(
-            session, request, plans.plan_for(session.hub.cluster, request.spec, session.policy, request, monotonic)
+            session, request, plans.plan_for(session.runtime.cluster, request.spec, session.policy, request, monotonic)
         )
 
     def time_left(self) -> float | None:
@@ -99,7 +99,9 @@ class _Run:
         if endings is not None:
             endings = [self._read(leg, ending) for leg, ending in zip(self._legs, endings, strict=True)]
         try:
-            self._legs = self._hub.decide(lambda now: next(self._plan) if endings is None else self._plan.send(endings))
+            self._legs = self._runtime.decide(
+                lambda now: next(self._plan) if endings is None else self._plan.send(endings)
+            )
         except StopIteration as stop:
             self._endings = stop.value
             return None
@@ -109,19 +111,19 @@ class _Run:
         if isinstance(leg.request, Request):
             return replace(leg.request, spec=leg.spec, timeout=self.time_left(), origin=self._request.origin)
         assert isinstance(leg.request, plans.Question)
-        message = self._hub.protocol.question(leg.request, leg.spec.subject)
+        message = self._runtime.protocol.question(leg.request, leg.spec.subject)
         return Request(leg.spec, message, self._request.headers, self.time_left(), self._request.origin)
 
     def _read(self, leg: plans.Leg, ending: Ending) -> Ending:
         if isinstance(leg.request, plans.Question) and ending.reason is None and isinstance(ending.reply, Reply):
-            return replace(ending, reply=self._hub.protocol.answer(leg.request, ending.reply))
+            return replace(ending, reply=self._runtime.protocol.answer(leg.request, ending.reply))
         return ending
 
     def result(self) -> Ending:
         spec = self._request.spec
         if spec.scope is Scope.MERGE and len(self._endings) > 1:
             replies = [ending.reply for ending in self._endings if isinstance(ending.reply, Reply)]
-            return Ending(None, self._hub.protocol.merge(spec, replies))
+            return Ending(None, self._runtime.protocol.merge(spec, replies))
         return self._endings[0] if self._endings else Ending(None, None)
 
     async def in_this_task(self) -> Ending:
@@ -143,17 +145,17 @@ class _Run:
     def _together(self, requests: list[Request]) -> list[Ending]:
         boxes: list[queue.SimpleQueue[Ending]] = [queue.SimpleQueue() for _ in requests]
         for request, box in zip(requests, boxes, strict=True):
-            flight = threads.BackgroundFlight(self._session, request, box.put)
-            self._flights.append(flight)
-            flight.start()
+            runner = threads.BackgroundRunner(self._session, request, box.put)
+            self._runners.append(runner)
+            runner.start()
         if self._cancelled:
             self.cancel()
         return [_signals.take(box) for box in boxes]
 
     def cancel(self) -> None:
         self._cancelled = True
-        for flight in self._flights:
-            flight.cancel()
+        for runner in self._runners:
+            runner.cancel()
 
 
 class _BackgroundRun:

@@ -26,10 +26,10 @@ from .._records import Reason
 from .._threads import elastic_pool, start_thread
 from .._transport.base import Headers, Reply
 from .._transport.streamed import Streamed
-from .flight import Request
 from .pool import Slot
+from .request import Request
 from .session import Session
-from .threads import BackgroundFlight, keep_handle
+from .threads import BackgroundRunner, keep_handle
 
 MAX_QUEUED = 16  # enough to keep a consumer busy, while the transport's flow control holds back the rest
 
@@ -54,7 +54,7 @@ class Reader(Protocol):
         """How the attempt ended, given how the transport says it did."""
 
 
-class Feed(BackgroundFlight):
+class Feed(BackgroundRunner):
     call: PinnedCall
 
     def __init__(self, session: Session, request: Request, new_reader: Callable[[], Reader]) -> None:
@@ -72,7 +72,7 @@ class Feed(BackgroundFlight):
     def leave_soon(self) -> None:
         """For finalisers, which may run in a thread that holds any of our locks."""
         was_left, self._is_left = self._is_left, True
-        if not was_left and self._ending is None and not self.hub.is_inherited:
+        if not was_left and self._ending is None and not self.runtime.is_inherited:
             start_thread("cancel", self.cancel)
 
     def _ended(self, ending: Ending) -> None:
@@ -98,7 +98,7 @@ class Feed(BackgroundFlight):
             if isinstance(item, Reply):
                 return item
             # An attempt that outlives its call is read to its end, since cancelling it would harm the server.
-            if self.call.ending is None and self.hub.decide(self.call.commit, attempt):
+            if self.call.ending is None and self.runtime.decide(self.call.commit, attempt):
                 self._items.append(item)
                 self._changed()
         return None
@@ -129,7 +129,7 @@ class ThreadFeed(Feed):
 
     def take(self) -> Any:
         """The next item, or the `Ending`."""
-        if self.hub.is_inherited:
+        if self.runtime.is_inherited:
             raise InheritedError
         try:
             with self._condition:
@@ -151,7 +151,7 @@ class ThreadFeed(Feed):
     def _pump(self, attempt: Attempt, headers: Headers) -> None:
         slot: Slot[Any] | None = None
         try:
-            slot, reader = self.hub.pool.acquire(attempt, attempt.route), self._new_reader()
+            slot, reader = self.runtime.pool.acquire(attempt, attempt.route), self._new_reader()
             message = Streamed(self.request.message, partial(self._receive, attempt, reader))
             reply = slot.connection.call(message, headers, None, partial(keep_handle, attempt))
             if question := reader.question(reply):
@@ -171,7 +171,7 @@ class ThreadFeed(Feed):
 class TaskFeed(Feed):
     def __init__(self, session: Session, request: Request, new_reader: Callable[[], Reader]) -> None:
         super().__init__(session, request, new_reader)
-        self._pool = self.hub.loop_pool()
+        self._pool = self.runtime.loop_pool()
         self._event = asyncio.Event()
         self._pumps: dict[asyncio.Task[None], Attempt] = {}
 

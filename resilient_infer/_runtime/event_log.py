@@ -20,7 +20,7 @@ MAX_LINE, MAX_NAME = 600, 60  # characters
 EXAMPLES = 3
 
 
-class Journal:
+class EventLog:
     def __init__(self, target: str) -> None:
         self._target = brief(target)
         self._lock = threading.Lock()

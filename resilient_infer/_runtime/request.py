@@ -1,0 +1,46 @@
+"""What a facade hands to the runtime, and the arithmetic of its timeout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from .. import _telemetry
+from .._core.terms import CallSpec
+from .._transport.base import Headers
+
+if TYPE_CHECKING:
+    from .._telemetry.calls import Origin
+
+# Transports overflow on larger timeouts, and nobody means them literally.
+_FOREVER = 1e8
+
+
+@dataclass(slots=True)
+class Request:
+    """Encoded once, and sent as it is by every attempt."""
+
+    spec: CallSpec
+    message: Any
+    headers: Callable[[], Headers]  # called for each attempt, so that tokens can rotate
+    timeout: float | None  # for the whole call
+    origin: Origin | None = field(default_factory=_telemetry.origin)
+
+
+def checked_timeout(name: str, timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if not hasattr(timeout, "__float__") or timeout != timeout:  # NaN is not equal to itself
+        raise TypeError(f"{name} must be a number of seconds or None, not {timeout!r}")
+    return min(float(timeout), 2 * _FOREVER)
+
+
+def deadline_after(timeout: float | None) -> float:
+    return inf if timeout is None or timeout > _FOREVER else monotonic() + timeout
+
+
+def time_until(deadline: float) -> float | None:
+    return None if deadline == inf else min(_FOREVER, max(0.0, deadline - monotonic()))
