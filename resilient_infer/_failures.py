@@ -7,6 +7,7 @@ from typing import Any
 
 from tritonclient.utils import InferenceServerException
 
+from ._codec.errors import Malformed, NoData
 from ._core.terms import Ending
 from ._records import Reason
 from .errors import InferenceError, SequenceLostError
@@ -40,6 +41,20 @@ def make_error(
     vars(error).update(vars(native))
     kind.__init__(error, message, status, debug, reason=reason, attempts=ending.attempts)
     return error
+
+
+class MalformedReplyError(InferenceError, ValueError):
+    """In most of these cases, tritonclient lets a `ValueError` of NumPy or of its JSON parser through."""
+
+
+class _NoDataError(MalformedReplyError, KeyError):
+    """In this case, tritonclient raises `KeyError`."""
+
+
+def stock_decoding_error(problem: Malformed) -> InferenceError:
+    """What a drop-in raises for a reply that cannot be decoded."""
+    kind = _NoDataError if isinstance(problem, NoData) else MalformedReplyError
+    return kind(f"the reply cannot be used: {problem}", reason=Reason.NO_RETRY_LEFT)
 
 
 def for_callback(error: Exception) -> Exception:

@@ -13,10 +13,10 @@ from ._native.calls import Calls, Inference, Options, Prepared, checked_token
 from ._native.connections import Keys
 from ._native.headers import GivenHeaders
 from ._native.inputs import DataFrame
+from ._native.outputs import Arrays
 from ._native.prediction import Prediction
 from ._native.sessions import ChannelOptions, Security, open_session
 from ._native.streams import AsyncStream, Stream
-from ._native.tensors import Arrays
 from ._native.tls import Tls
 from ._pickling import PicklesAsSettings
 from ._records import Replica

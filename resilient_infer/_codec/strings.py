@@ -22,9 +22,10 @@ def pack(items: Sequence[bytes | bytearray]) -> bytes:
     return b"".join(parts)
 
 
-def unpack(raw: bytes | bytearray | memoryview) -> npt.NDArray[Any]:
+def unpack(raw: bytes | memoryview) -> npt.NDArray[Any]:
     """A flat array of `bytes`. Raises `ValueError` if the last is cut off."""
-    # The loop runs in C, where a short read goes unnoticed. But a string that is cut off eats into this empty one.
+    # For speed the loop runs in C, where a short read goes unnoticed. So an empty string is added at the end: one
+    # that is cut off takes its bytes, and then the last item is not empty.
     read = io.BytesIO(b"".join((raw, _LENGTH.pack(0)))).read
     try:
         items = list(starmap(read, map(_LENGTH.unpack, iter(partial(read, _LENGTH.size), b""))))

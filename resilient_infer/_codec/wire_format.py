@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-SPLIT_FROM = 32 * 1024  # bytes of a message; below this, finding the contents costs more than copying them
 MOST_FIELDS = 4096  # beyond this, protobuf's own parser is far quicker, and needs less memory
-
-RAW_INPUTS, RAW_OUTPUTS = 7, 6  # the numbers of the fields that hold an inference's tensors
 
 _HAS_LENGTH = 2  # the wire type of strings, bytes and messages
 

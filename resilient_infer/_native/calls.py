@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from .._cancel import CancelToken
+from .._codec.errors import Malformed
 from .._core.plans import Question
 from .._core.terms import CallSpec, Ending, Kind, SequenceStep
 from .._failures import SHED, make_error, own_words
@@ -24,9 +25,9 @@ from ..errors import InferenceError
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
+from .outputs import Arrays
 from .payloads import SEQUENCE_HEADERS
 from .prediction import Prediction
-from .tensors import Arrays, Malformed
 
 T = TypeVar("T")
 

@@ -9,14 +9,16 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
+from .._codec.errors import Malformed
+from .._codec.tensors import Tensor
 from .._core.terms import SequenceStep
 from .._runtime.bodies import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
 from .content_types import CONTENT_TYPE, PANDAS
-from .inputs import is_frame
+from .inputs import is_frame, to_tensors
+from .outputs import Arrays
 from .prediction import Prediction
-from .tensors import Arrays, Malformed, Tensor, from_arrays
 
 T = TypeVar("T")
 
@@ -37,7 +39,7 @@ class Ask:
     request_id: str = ""
 
     def v2_inputs(self) -> list[Tensor]:
-        inputs = from_arrays(self.payload)
+        inputs = to_tensors(self.payload)
         for name in self.input_parameters:
             if name not in self.payload:
                 raise ValueError(f"input_parameters names {name!r}, which is not among the inputs")

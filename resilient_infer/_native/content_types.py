@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .tensors import Tensor, is_utf8
+from .._codec.tensors import Tensor, is_utf8
 
 CONTENT_TYPE = "content_type"
 NUMPY, PANDAS, STRING = "np", "pd", "str"

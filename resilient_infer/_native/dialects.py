@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
+from .._codec.errors import Malformed
+from .._codec.tensors import Tensor
 from .._protocols.v2 import name_and_version
 from .._transport.base import Headers, Reply
-from .tensors import Malformed, Tensor
 
 # Another kind of server may come to stand behind an address without a connection failing.
 ANSWER_HOLDS = 60.0

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from .._codec.errors import Malformed
 from .._protocols.error_bodies import is_only_an_error
 from .._runtime.bodies import Reader
 from .._transport.base import Reply
 from .._transport.http_terms import BROKEN, MAX_BODY
-from .tensors import Malformed
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _OTHER_FIELDS = (b"", b"event", b"id", b"retry")  # a comment has no name

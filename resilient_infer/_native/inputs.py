@@ -1,4 +1,4 @@
-"""What a caller gives as inputs, as arrays that hold the same values. `numpy.asarray` alone would change some."""
+"""What a caller gives as inputs, as tensors that hold the same values. `numpy.asarray` alone would change some."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
-import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+from .._codec.tensors import Array, Tensor, from_array
 
 TEXT_KINDS = "OSUT"
 
@@ -33,7 +32,11 @@ def is_frame(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
-def named(inputs: Any) -> Iterator[tuple[str, Any]]:
+def to_tensors(inputs: Any) -> list[Tensor]:
+    return [from_array(name, _to_array(name, value)) for name, value in _named(inputs)]
+
+
+def _named(inputs: Any) -> Iterator[tuple[str, Any]]:
     if is_frame(inputs):
         if (repeated := inputs.columns[inputs.columns.duplicated()]).size:
             raise ValueError(f"the DataFrame has more than one column named {repeated[0]!r}")
@@ -45,7 +48,7 @@ def named(inputs: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def to_array(name: str, value: Any) -> Array:
+def _to_array(name: str, value: Any) -> Array:
     """Whatever is not numeric comes as objects."""
     if type(value) is np.ndarray and value.dtype.kind not in TEXT_KINDS:
         return value

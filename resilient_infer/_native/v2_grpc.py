@@ -1,24 +1,25 @@
-"""The V2 protocol over gRPC. Outputs may be raw or typed."""
+"""The native client's methods in the V2 protocol over gRPC."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from .._codec import wire_format
+from .._codec.decoder import NATIVE
+from .._codec.errors import Malformed
+from .._codec.tensors import Array
+from .._codec.v2_grpc import Raw, raw_positions, read_output, split_response
 from .._protocols import messages, triton_streams
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
 from .._runtime.bodies import Reader
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
-from . import tensors, v2_grpc_messages
+from . import v2_grpc_messages
 from .codec import Ask, Codec, Encoded
-from .inputs import Array
-from .tensors import Arrays, Malformed
-from .v2_grpc_messages import CONTENTS, parse
+from .outputs import Arrays, collect
+from .v2_grpc_messages import parse
 from .v2_grpc_request import InferRequest
 
 
@@ -43,31 +44,18 @@ class V2GrpcCodec(Codec):
 
 
 def _decode(wanted: Sequence[str], reply: Reply) -> Arrays:
-    body, raws = reply.body, None
-    if len(body) >= wire_format.SPLIT_FROM:
-        with contextlib.suppress(ValueError):  # protobuf has the last word on anything unusual
-            body, raws = wire_format.split_off(body, wire_format.RAW_OUTPUTS)
-    return tensors.collect(_outputs(parse(messages.ModelInferResponse, body), raws), wanted)
+    rest, views = split_response(reply.body)
+    response = parse(messages.ModelInferResponse, rest)
+    return collect(_arrays(response.outputs, views or response.raw_output_contents), wanted)
 
 
 def _decode_item(wanted: Sequence[str], response: Any) -> Arrays:
-    return tensors.collect(_outputs(response, None), wanted, may_be_partial=True)
+    return collect(_arrays(response.outputs, response.raw_output_contents), wanted, may_be_partial=True)
 
 
-def _outputs(response: Any, split_off: list[memoryview] | None) -> Iterator[tuple[str, Array]]:
-    outputs, raws = response.outputs, split_off or response.raw_output_contents
-    # KServe may mix the two, and then the raw contents are those of the outputs that have no others.
-    is_raw = [bool(raws) and (len(raws) == len(outputs) or not each.HasField("contents")) for each in outputs]
-    if sum(is_raw) != len(raws):
-        raise Malformed(f"it has {len(raws)} raw contents for {len(outputs)} outputs")
-    remaining = iter(raws)
-    for output, raw in zip(outputs, is_raw, strict=True):
-        described = output.name, output.datatype, list(output.shape)
-        if raw:
-            yield output.name, tensors.from_raw(*described, next(remaining))
-        else:
-            field = CONTENTS.get(output.datatype)
-            yield output.name, tensors.from_values(*described, list(getattr(output.contents, field)) if field else [])
+def _arrays(outputs: Sequence[Any], raws: Sequence[Raw]) -> Iterator[tuple[str, Array]]:
+    for output, position in zip(outputs, raw_positions(outputs, raws), strict=True):
+        yield output.name, read_output(output, raws, position, NATIVE)
 
 
 class _Reader(Reader):

@@ -1,4 +1,4 @@
-"""What the messages of the V2 protocol over gRPC hold: parameters, typed contents and metadata."""
+"""What the messages of the V2 protocol over gRPC hold besides tensors: parameters and metadata."""
 
 from __future__ import annotations
 
@@ -7,25 +7,13 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from .._codec import wire_format
+from .._codec.errors import Malformed
 from .._protocols import messages
 from .._protocols.messages import V2_SERVICE
 from .._protocols.v2 import as_document
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
-from . import tensors
-from .tensors import Malformed, Tensor
 
-CONTENTS = {
-    "BOOL": "bool_contents",
-    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
-    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
-    "INT64": "int64_contents",
-    "UINT64": "uint64_contents",
-    "FP32": "fp32_contents",
-    "FP64": "fp64_contents",
-    "BYTES": "bytes_contents",
-}
 SERVER_METADATA = GrpcMessage(V2_SERVICE + "ServerMetadata", b"")
 
 _LATER_FIELDS = ("double_param", "uint64_param")
@@ -60,15 +48,6 @@ def _parameter_field(name: str, value: Any) -> str:
     if isinstance(value, float | str):
         return "double_param" if isinstance(value, float) else "string_param"
     raise TypeError(f"over gRPC the parameter {name!r} must be a bool, int, float or str, not {value!r}")
-
-
-def set_contents(contents: Any, tensor: Tensor) -> None:
-    field = CONTENTS[tensor.datatype]
-    if tensor.datatype in ("FP32", "FP64"):  # on the wire, these are laid out as raw contents are
-        number = contents.DESCRIPTOR.fields_by_name[field].number
-        contents.MergeFromString(wire_format.field_head(number, len(tensor.raw)) + tensor.raw)
-    else:
-        getattr(contents, field).extend(tensors.from_raw(*tensor).ravel().tolist())
 
 
 def server_metadata(reply: Reply) -> dict[str, Any]:

@@ -8,16 +8,17 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from .._codec import wire_format
+from .._codec import tensors
+from .._codec.errors import Malformed
+from .._codec.v2_grpc import TYPED_FIELDS, request_parts, set_typed_contents
 from .._protocols import messages
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
-from . import content_types, tensors, v2_grpc_messages
+from . import content_types, v2_grpc_messages
 from .codec import Ask
 from .content_types import CONTENT_TYPE, NUMPY, PANDAS, STRING
 from .dialects import UNKNOWN, Choice, Dialect, Step
-from .tensors import Malformed, Tensor
-from .v2_grpc_messages import CONTENTS, set_contents, set_parameters
+from .v2_grpc_messages import set_parameters
 
 # Bytes of numbers from which typed contents cost KServe more than the rest of the call. They can also take ten times
 # the room, and so pass its limit on a request's size.
@@ -41,7 +42,7 @@ class InferRequest(GrpcMessage, Choice):
             if tensor.name in ask.input_parameters:
                 self._exotic += set_parameters(described, ask.input_parameters[tensor.name])
         self._head = request.SerializeToString()
-        parts = _with_raw_contents(self._head, inputs)
+        parts = request_parts(self._head, [each.raw for each in inputs])
         super().__init__(messages.V2_SERVICE + "ModelInfer", b"".join(parts))
         self._inputs = tensors.viewed_in(self.body, inputs, list(accumulate(map(len, parts)))[2::2])
         self._model = ask.model, ask.version
@@ -75,7 +76,7 @@ class InferRequest(GrpcMessage, Choice):
             return False  # such a model reads arrays, which KServe also makes of raw contents
         # KServe answers typed contents in kind, and cannot do that with bytes that are not UTF-8.
         unfit = next(
-            (each for each in self._inputs if each.datatype not in CONTENTS or not tensors.is_utf8(each)), None
+            (each for each in self._inputs if each.datatype not in TYPED_FIELDS or not tensors.is_utf8(each)), None
         )
         if unfit is not None and dialect.reads_inputs_as_lists and self._content_type == PANDAS:
             what = "bytes that are not UTF-8" if unfit.datatype == "BYTES" else unfit.datatype
@@ -102,13 +103,6 @@ class InferRequest(GrpcMessage, Choice):
             if tensor.name in as_strings:
                 set_parameters(described, {CONTENT_TYPE: STRING})
             if is_typed:
-                set_contents(described.contents, tensor)
-        parts = _with_raw_contents(request.SerializeToString(), () if is_typed else self._inputs)
+                set_typed_contents(described.contents, tensor)
+        parts = request_parts(request.SerializeToString(), [] if is_typed else [each.raw for each in self._inputs])
         return Step(GrpcMessage(self.method, b"".join(parts)))
-
-
-def _with_raw_contents(head: bytes, inputs: Sequence[Tensor]) -> list[bytes | memoryview]:
-    parts: list[bytes | memoryview] = [head]
-    for tensor in inputs:
-        parts += (wire_format.field_head(wire_format.RAW_INPUTS, len(tensor.raw)), tensor.raw)
-    return parts

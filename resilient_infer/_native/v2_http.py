@@ -1,24 +1,27 @@
-"""The V2 protocol over HTTP, with binary or JSON tensors, and Triton's `generate` routes."""
+"""The native client's methods in the V2 protocol over HTTP, and on Triton's `generate` routes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from .._codec import tensors
+from .._codec.decoder import NATIVE
+from .._codec.tensors import Tensor
+from .._codec.v2_http import binary_offsets, describe_input, read_output, split_body
+from .._protocols.base import header
 from .._protocols.v2 import model_path
 from .._transport.base import Reply
 from .._transport.http_terms import JSON_LENGTH, HttpMessage
-from . import tensors
 from .codec import JSON, Ask, Codec, Encoded, json_object, json_prediction, to_bytes, to_json
 from .dialects import Choice, Dialect, Step
 from .events import Events
-from .inputs import Array
+from .outputs import Arrays, collect
 from .prediction import Prediction
-from .tensors import Arrays, Malformed, Tensor
 
 
 class V2HttpCodec(Codec):
@@ -83,12 +86,7 @@ class _Inference(HttpMessage, Choice):
         return Step(self._as_json[dialect], JSON)
 
     def _described(self, tensor: Tensor, data: list[Any] | None) -> dict[str, Any]:
-        """Without `data`, the contents follow the JSON."""
-        described = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-        parameters = self._input_parameters.get(tensor.name, {})
-        if data is None:
-            return {**described, "parameters": {**parameters, "binary_data_size": len(tensor.raw)}}
-        return {**described, **({"parameters": parameters} if parameters else {}), "data": data}
+        return describe_input(tensor, self._input_parameters.get(tensor.name, {}), data)
 
     def _document(self, inputs: list[dict[str, Any]], *, wants_binary: bool) -> bytes:
         wish = {"parameters": {"binary_data": True}} if wants_binary else {}
@@ -104,7 +102,7 @@ def _json_values(tensor: Tensor, dialect: Dialect) -> list[Any]:
     def refusal(what: str) -> ValueError:
         return ValueError(f"input {tensor.name!r} has {what}, and this server takes only JSON over HTTP; use gRPC")
 
-    array = tensors.from_raw(*tensor).ravel()
+    array = NATIVE.from_raw(*tensor).ravel()
     if tensor.datatype == "BYTES":
         try:
             return [item.decode() for item in array]
@@ -123,30 +121,7 @@ def _json_values(tensor: Tensor, dialect: Dialect) -> list[Any]:
 
 
 def _decode(wanted: Sequence[str], reply: Reply) -> Arrays:
-    body: bytes = reply.body
-    length = next((value for name, value in reply.headers if name.lower() == JSON_LENGTH), str(len(body)))
-    if not (length.isascii() and length.isdigit() and len(length) < 20 and int(length) <= len(body)):
-        raise Malformed(f"it has {len(body)} bytes, and says that {length:.20} of them are JSON")
-    outputs = json_object(body[: int(length)]).get("outputs")
-    if not isinstance(outputs, list):
-        raise Malformed("it has no list of outputs")
-    return tensors.collect(_outputs(outputs, memoryview(body)[int(length) :]), wanted)
-
-
-def _outputs(outputs: list[Any], rest: memoryview) -> Iterator[tuple[str, Array]]:
-    for output in outputs:
-        match output:
-            case {"name": str(name), "datatype": str(datatype), "shape": list(shape), "data": list(data)}:
-                yield name, tensors.from_values(name, datatype, shape, data)
-            case {
-                "name": str(name),
-                "datatype": str(datatype),
-                "shape": list(shape),
-                "parameters": {"binary_data_size": int(size)},
-            } if 0 <= size <= len(rest):
-                yield name, tensors.from_raw(name, datatype, shape, rest[:size])
-                rest = rest[size:]
-            case _:
-                raise Malformed("an output lacks its name, datatype, shape or data")
-    if rest:
-        raise Malformed(f"it has {len(rest)} bytes that belong to no output")
+    document, binary = split_body(reply.body, header(reply, JSON_LENGTH))
+    outputs: Any = json_object(document).get("outputs")
+    offsets = binary_offsets(outputs, binary)
+    return collect(((each["name"], read_output(each, binary, offsets, NATIVE)) for each in outputs), wanted)

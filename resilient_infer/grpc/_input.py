@@ -6,7 +6,7 @@ from typing import Any
 
 import tritonclient.grpc as stock
 
-from .._codec import stock_arrays
+from .._codec.tensors import raw_like_stock
 from .._stock_like import StandsForItsBase
 
 
@@ -16,7 +16,7 @@ class InferInput(stock.InferInput, metaclass=StandsForItsBase):
     def set_data_from_numpy(self, input_tensor: Any) -> InferInput:
         """Copy the array's contents. Its dtype and shape must be those of this input."""
         tensor = self._input
-        raw = None if tensor.parameters else stock_arrays.to_raw(input_tensor, tensor.datatype, tensor.shape[:])
+        raw = None if tensor.parameters else raw_like_stock(input_tensor, tensor.datatype, tensor.shape[:])
         if raw is None:
             stock.InferInput.set_data_from_numpy(self, input_tensor)
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import grpc
 from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, KeepAliveOptions
 
-from .._codec import wire_format
+from .._codec.v2_grpc import request_parts
 from .._plugins import PluginHeaders
 from .._protocols import triton_grpc
 from .._runtime.request import Request, checked_timeout
@@ -115,11 +115,9 @@ class Method:
         """The same as `prepare` would give, without the copies of the tensors that protobuf would make."""
         self.require_open()
         outline, contents, timeout, metadata, compression = inference
-        seconds, parts = checked_timeout("client_timeout", timeout), [outline.SerializeToString()]
-        for content in contents:
-            parts += (wire_format.field_head(wire_format.RAW_INPUTS, len(content)), content)
-        body = b"".join(parts)
-        spec = triton_grpc.describe_outline(outline, parts[0], len(body))
+        seconds, head = checked_timeout("client_timeout", timeout), outline.SerializeToString()
+        body = b"".join(request_parts(head, contents))
+        spec = triton_grpc.describe_outline(outline, head, len(body))
         spec.patient = seconds is not None
         return Request(spec, GrpcMessage(self.name, body, compression), header_source(metadata), seconds)
 

@@ -13,6 +13,7 @@ from geventhttpclient.response import HTTPConnectionClosed
 from tritonclient.http import InferInput, InferRequestedOutput, InferResult
 from tritonclient.http._client import InferenceServerClient as StockClient
 
+from .._codec.decoder import Decoder
 from .._core.terms import Ending
 from .._forks import PerProcess
 from .._runtime import dispatch
@@ -37,6 +38,8 @@ from ._names import check_segments
 from ._result import Response
 
 _PoolClosed = getattr(geventhttpclient, "PoolClosedError", RuntimeError)  # from 2.7, and a RuntimeError too
+# Stock's arrays are writable if its HTTP library hands it a bytearray, as the older releases do.
+_STOCK_ARRAYS_ARE_WRITABLE = isinstance(getattr(geventhttpclient.response, "copy", bytes)(bytearray()), bytearray)
 
 
 @check_segments
@@ -46,8 +49,7 @@ class InferenceServerClient(HttpClientBase, StockClient):
     `url` may also be a list of addresses, or a name with several. The other arguments are stock's.
     """
 
-    # Stock's arrays are writable if its HTTP library hands it a bytearray, as the older releases do.
-    _gives_writable_arrays = isinstance(getattr(geventhttpclient.response, "copy", bytes)(bytearray()), bytearray)
+    _decoder = Decoder(like_stock=True, writable=_STOCK_ARRAYS_ARE_WRITABLE)
 
     def __init__(
         self,

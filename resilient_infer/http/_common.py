@@ -17,9 +17,10 @@ from tritonclient.http._utils import _get_error, _get_query_string
 from tritonclient.utils import raise_error
 
 from .._client_base import ClientBase
-from .._codec.stock_arrays import malformed
+from .._codec.decoder import DROP_IN
+from .._codec.errors import Malformed
 from .._core.terms import CallSpec, Ending, Kind, SequenceStep
-from .._failures import SHED, make_error, own_words
+from .._failures import SHED, make_error, own_words, stock_decoding_error
 from .._protocols import http_status, triton_http
 from .._records import Reason
 from .._runtime.request import Request
@@ -76,7 +77,7 @@ class _Outline:
 
 class HttpClientBase(ClientBase):
     _max_response_size: int
-    _gives_writable_arrays = False
+    _decoder = DROP_IN
     _validate_headers: Callable[[Any], None]
 
     def _encode_inference(
@@ -176,7 +177,7 @@ class HttpClientBase(ClientBase):
         return response
 
     def _to_result(self, response: Any) -> InferResult:
-        return Result(response, self._verbose, self._max_response_size, self._gives_writable_arrays)
+        return Result(response, self._verbose, self._max_response_size, self._decoder)
 
 
 def _as_bytes(body: str | bytes) -> bytes:
@@ -190,7 +191,7 @@ def _snapshot(content: Any) -> bytes:
 def refuse_web_page(request: Request, response: Response) -> Response:
     """A gateway's sign-in or maintenance page, with status 200, must not pass for a model that has been loaded."""
     if is_web_page(response.body) and request.spec.kind is not Kind.CHECK:
-        raise malformed("it is a web page; does the url lead to a model server?")
+        raise stock_decoding_error(Malformed("it is a web page; does the url lead to a model server?"))
     return response
 
 

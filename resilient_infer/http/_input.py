@@ -6,7 +6,7 @@ from typing import Any
 
 import tritonclient.http as stock
 
-from .._codec import stock_arrays
+from .._codec.tensors import raw_like_stock
 from .._stock_like import StandsForItsBase
 
 
@@ -16,7 +16,7 @@ class InferInput(stock.InferInput, metaclass=StandsForItsBase):
     def set_data_from_numpy(self, input_tensor: Any, binary_data: bool = True) -> InferInput:
         """Copy the array's contents. Its dtype and shape must be those of this input."""
         is_plain = binary_data and "shared_memory_region" not in self._parameters
-        raw = stock_arrays.to_raw(input_tensor, self._datatype, self._shape) if is_plain else None
+        raw = raw_like_stock(input_tensor, self._datatype, self._shape) if is_plain else None
         if raw is None:
             stock.InferInput.set_data_from_numpy(self, input_tensor, binary_data)
         else:

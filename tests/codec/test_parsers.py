@@ -15,9 +15,9 @@ from hypothesis import given, strategies as st
 from tritonclient import utils
 from tritonclient.grpc import service_pb2
 
-from resilient_infer._codec import inflate, strings, wire_format
+from resilient_infer._codec import inflate, strings, v2_grpc, wire_format
+from resilient_infer._codec.errors import Malformed
 from resilient_infer._native import events, v2_http
-from resilient_infer._native.tensors import Malformed
 from resilient_infer._transport.base import Reply
 from resilient_infer._transport.http_chunks import Chunks
 from resilient_infer._transport.http_terms import (
@@ -62,7 +62,7 @@ def test_splitting_a_message_agrees_with_protobuf(raws, changes):
     whole = kind(model_name="m", outputs=[{"name": "Y", "shape": [1, 300]}], raw_output_contents=[*raws, bytes(130)])
     body = edited(whole.SerializeToString(), changes)
     try:
-        rest, values = wire_format.split_off(body, wire_format.RAW_OUTPUTS)
+        rest, values = wire_format.split_off(body, v2_grpc.RAW_OUTPUTS)
         rebuilt = kind.FromString(rest)
     except (ValueError, DecodeError):
         assert changes

@@ -11,7 +11,9 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from resilient_infer import Client, InferenceError
-from resilient_infer._native import dialects, tensors
+from resilient_infer._codec.decoder import NATIVE
+from resilient_infer._native import dialects
+from resilient_infer._native.inputs import to_tensors
 from resilient_infer._protocols.messages import ModelInferResponse
 
 from ..support.native_clients import NUMERIC, assert_same, extremes
@@ -75,18 +77,18 @@ def over_grpc(reply):
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
 def test_an_array_survives_its_raw_form(array):
-    assert_same(tensors.from_raw(*tensors.from_arrays({"X": array})[0]), array)
+    assert_same(NATIVE.from_raw(*to_tensors({"X": array})[0]), array)
 
 
 def test_raw_contents_are_little_endian_and_strings_keep_every_byte():
-    number, text = tensors.from_arrays({"N": np.array([1], ">u2"), "T": [b"a\0", "é"]})
+    number, text = to_tensors({"N": np.array([1], ">u2"), "T": [b"a\0", "é"]})
     assert (number.datatype, bytes(number.raw)) == ("UINT16", b"\1\0")
     assert (text.datatype, text.raw) == ("BYTES", b"\2\0\0\0a\0\2\0\0\0\xc3\xa9")
 
 
 def test_bfloat16_is_widened_where_numpy_has_no_such_type(monkeypatch):
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
-    assert_same(tensors.from_raw("Y", "BF16", [2], b"\xc0\x3f\x00\xc0"), np.float32([1.5, -2]))
+    assert_same(NATIVE.from_raw("Y", "BF16", [2], b"\xc0\x3f\x00\xc0"), np.float32([1.5, -2]))
 
 
 @pytest.mark.parametrize(
@@ -374,15 +376,15 @@ def test_a_malformed_grpc_reply_is_an_error(reply, problem):
 
 
 def test_strings_may_be_mixed_with_bytes_that_are_not_text():
-    (tensor,) = tensors.from_arrays({"X": [(b"\xff", "ü")]})
-    assert tensors.from_raw(*tensor).tolist() == [[b"\xff", "ü".encode()]]
+    (tensor,) = to_tensors({"X": [(b"\xff", "ü")]})
+    assert NATIVE.from_raw(*tensor).tolist() == [[b"\xff", "ü".encode()]]
 
 
 def test_short_strings_are_not_padded_to_the_longest():
     texts = [["a"] * 500 + ["x" * 100_000]]
     tracemalloc.start()
     try:
-        (tensor,) = tensors.from_arrays({"X": texts})
+        (tensor,) = to_tensors({"X": texts})
         assert tracemalloc.get_traced_memory()[1] < 10 * len(tensor.raw)
     finally:
         tracemalloc.stop()
