@@ -13,15 +13,10 @@ from .._cancel import CancelToken
 from .._codec.errors import Malformed
 from .._core.plans import Question
 from .._core.terms import CallSpec, Ending, Kind, SequenceStep
-from .._failures import SHED, make_error, own_words
-from .._protocols.base import ANY_STATUS
-from .._protocols.http_status import error_text
+from .._failures import native_decoding_error, native_error
 from .._records import Reason
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
-from .._transport.base import Reply
-from .._transport.http_terms import status_code
-from ..errors import InferenceError
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
@@ -36,12 +31,6 @@ _VERSION = re.compile(r"(\w[\w.+-]*)?")
 _OURS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "triton_enable_empty_final_response")
 # These say where an input's data is.
 _OURS_OF_AN_INPUT = ("binary_data_size", "shared_memory_region", "shared_memory_offset", "shared_memory_byte_size")
-_GRPC_STATUSES = {
-    Reason.DEADLINE: "DEADLINE_EXCEEDED",
-    Reason.CANCELLED: "CANCELLED",
-    Reason.CLOSED: "CANCELLED",
-    **dict.fromkeys(SHED, "RESOURCE_EXHAUSTED"),
-}
 
 
 class Options(NamedTuple):
@@ -80,26 +69,10 @@ class Prepared(Generic[T]):
         try:
             return self.encoded.decode(item)
         except Malformed as problem:
-            raise self._malformed(problem, Ending(None, None, address=address)) from None
+            raise native_decoding_error(problem, Ending(None, None, address=address)) from None
 
     def error(self, ending: Ending) -> Exception:
-        reply, reason = ending.reply, ending.reason or Reason.OUTAGE
-        if not isinstance(reply, Reply):
-            status = f"StatusCode.{_GRPC_STATUSES.get(reason, 'UNAVAILABLE')}" if self.is_grpc else None
-            return make_error(ending, own_words(reason), status)
-        if isinstance(reply.raised, Malformed):
-            return self._malformed(reply.raised, ending)
-        if reply.raised is not None:
-            return reply.raised
-        if self.is_grpc:
-            status = None if reply.status == ANY_STATUS else f"StatusCode.{reply.status}"
-            return make_error(ending, reply.message, status, reply.debug)
-        return make_error(ending, error_text(reply), status_code(reply))
-
-    def _malformed(self, problem: Malformed, ending: Ending) -> InferenceError:
-        address = ending.address or (ending.attempts[-1].replica if ending.attempts else "")
-        message = f"the reply{address and f' of {address}'} cannot be used: {problem}"
-        return InferenceError(message, reason=Reason.NO_RETRY_LEFT, attempts=ending.attempts)
+        return native_error(ending, is_grpc=self.is_grpc)
 
 
 class Readiness(Prepared[bool]):

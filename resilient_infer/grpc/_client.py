@@ -13,7 +13,7 @@ from tritonclient.grpc._utils import _grpc_compression_type, get_cancelled_error
 from tritonclient.utils import raise_error
 
 from .. import _forks
-from .._failures import for_callback
+from .._error_types import for_callback
 from ..discovery._target import Url
 from ..policy import Policy
 from ._channel import ClusterChannel, UnaryMethod

@@ -1,4 +1,4 @@
-"""Turns the end of a call into what gRPC's and tritonclient's users expect."""
+"""Presents the end of a call through the interfaces of gRPC's own calls and errors."""
 
 from __future__ import annotations
 
@@ -11,21 +11,8 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc._utils import get_error_grpc
 
 from .._core.terms import Ending
-from .._failures import SHED, make_error, own_words
-from .._protocols.base import ANY_STATUS
-from .._records import Reason
-from .._transport.base import Reply
+from .._failures import STOCK_GRPC_UNDECODABLE, grpc_code, grpc_details, grpc_error, stock_grpc_reply
 from ..errors import InferenceError
-
-# For calls on which no server had the last word. The first three are stock's own texts.
-_OWN_WORDS = {
-    Reason.DEADLINE: Reply("DEADLINE_EXCEEDED", message="Deadline Exceeded"),
-    Reason.CANCELLED: Reply("CANCELLED", message="Locally cancelled by application!"),
-    Reason.CLOSED: Reply("CANCELLED", message="Channel closed!"),
-    Reason.NOT_ALLOWED: Reply("FAILED_PRECONDITION", message=own_words(Reason.NOT_ALLOWED)),
-    **{reason: Reply("RESOURCE_EXHAUSTED", message=own_words(reason)) for reason in SHED},
-}
-_UNDECODABLE = Reply("INTERNAL", message="Exception deserializing response!")
 
 
 class Concluded:
@@ -34,15 +21,12 @@ class Concluded:
     def __init__(self, ending: Ending, decode: Callable[[bytes], Any] | None) -> None:
         self.ending = ending
         self.response: Any = None
-        reply, reason = ending.reply, ending.reason
-        if not isinstance(reply, Reply):
-            assert reason is not None
-            reply = _OWN_WORDS.get(reason) or Reply("UNAVAILABLE", message=own_words(reason))
-        if reason is None and reply.status == "OK":
+        reply = stock_grpc_reply(ending)
+        if ending.reason is None and reply.status == "OK":
             try:
                 self.response = decode(reply.body) if decode else reply.body
             except DecodeError:
-                reply = _UNDECODABLE
+                reply = STOCK_GRPC_UNDECODABLE
         self.reply = reply
         self.failed = reply.status != "OK"
 
@@ -52,17 +36,13 @@ class Concluded:
             raise self.reply.raised
 
     def code(self) -> grpc.StatusCode:
-        return grpc.StatusCode.__members__.get(self.reply.status, grpc.StatusCode.UNKNOWN)
+        return grpc_code(self.reply)
 
     def details(self) -> str:
-        raised = self.reply.raised
-        return self.reply.message if raised is None else f"{type(raised).__name__}: {raised}"
+        return grpc_details(self.reply)
 
     def as_error(self) -> InferenceError:
-        status = None if self.reply.status == ANY_STATUS else str(self.code())
-        error = make_error(self.ending, self.details(), status, self.reply.debug)
-        error.__cause__ = self.reply.raised
-        return error
+        return grpc_error(self.ending, self.reply)
 
 
 def to_error(rpc_error: BaseException) -> Exception:

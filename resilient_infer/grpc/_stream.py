@@ -14,7 +14,7 @@ from tritonclient.grpc._infer_stream import _InferStream
 
 from .. import _signals, _telemetry
 from .._conditions import ThreadCondition
-from .._failures import for_callback
+from .._error_types import for_callback
 from .._records import Reason
 from .._runtime.pool import Pool
 from .._runtime.stream_inbox import Inbox

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
 from .._core.terms import CallSpec, Kind
-from .._failures import for_callback
+from .._error_types import for_callback
 from .._protocols import triton_grpc
 from .._protocols.triton_streams import (
     CONFIG_TIMEOUT,

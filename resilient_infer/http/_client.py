@@ -32,7 +32,6 @@ from ._common import (
     body_limit,
     open_session,
     refuse_web_page,
-    was_unanswered,
 )
 from ._names import check_segments
 from ._result import Response
@@ -178,7 +177,7 @@ _own_post = InferenceServerClient._post  # whatever wraps or replaces it expects
 def _native_error(ending: Ending) -> Exception | None:
     reply = ending.reply
     if not isinstance(reply, Reply):
-        return ConnectionError() if was_unanswered(ending) else None
+        return ConnectionError()
     if reply.status != BROKEN:
         return reply.native
     return HTTPConnectionClosed(reply.message if isinstance(reply.native, BadReply) else "connection closed.")

@@ -13,21 +13,20 @@ from typing import Any
 
 from tritonclient.http import InferInput, InferRequestedOutput, InferResult
 from tritonclient.http._client import InferenceServerClient as StockClient
-from tritonclient.http._utils import _get_error, _get_query_string
+from tritonclient.http._utils import _get_query_string
 from tritonclient.utils import raise_error
 
 from .._client_base import ClientBase
 from .._codec.decoder import DROP_IN
 from .._codec.errors import Malformed
 from .._core.terms import CallSpec, Ending, Kind, SequenceStep
-from .._failures import SHED, make_error, own_words, stock_decoding_error
-from .._protocols import http_status, triton_http
-from .._records import Reason
+from .._failures import stock_decoding_error, stock_http_error
+from .._protocols import triton_http
 from .._runtime.request import Request
 from .._runtime.session import Session
 from .._transport.base import Reply
 from .._transport.http import HttpMessage, HttpSettings, HttpTransport
-from .._transport.http_terms import MAX_BODY, TOO_LARGE, header_value, is_web_page
+from .._transport.http_terms import MAX_BODY, header_value, is_web_page, status_code
 from ..discovery._target import Destination
 from ..policy import Policy
 from ._names import check_segment
@@ -155,25 +154,13 @@ class HttpClientBase(ClientBase):
         message = HttpMessage(method, path, None if body is None else _as_bytes(body), attachments)
         return Request(spec, message, source, timeout)
 
-    def _conclude(self, ending: Ending, native_for: Callable[[Ending], Exception | None]) -> Response:
-        """The response, or the error that stock would raise, with ours mixed in."""
-        reply = ending.reply if isinstance(ending.reply, Reply) else None
-        if reply is not None and reply.raised is not None:
-            raise reply.raised
-        if reply is not None and reply.status == TOO_LARGE:
-            raise make_error(ending, f"{reply.message}; a larger max_response_size raises it", None)
-        if reply is None or reply.native is not None:
-            native = native_for(ending)
-            message = own_words(ending.reason or Reason.OUTAGE) if reply is None or native is None else str(native)
-            raise make_error(ending, message, None, native=native)
-        response = Response(reply)
-        if self._verbose:
+    def _conclude(self, ending: Ending, library_error: Callable[[Ending], Exception | None]) -> Response:
+        reply = ending.reply
+        response = Response(reply) if isinstance(reply, Reply) and status_code(reply) else None
+        if self._verbose and response is not None:
             print(response)
-        if ending.reason is not None:
-            stock = _get_error(response)
-            # Stock can read only Triton's errors, and would report a proxy's page as its own failure to decode.
-            message = http_status.error_text(reply) if reply.body else stock.message()
-            raise make_error(ending, message, stock.status(), stock.debug_details())
+        if response is None or ending.reason is not None:
+            raise stock_http_error(ending, library_error)
         return response
 
     def _to_result(self, response: Any) -> InferResult:
@@ -193,8 +180,3 @@ def refuse_web_page(request: Request, response: Response) -> Response:
     if is_web_page(response.body) and request.spec.kind is not Kind.CHECK:
         raise stock_decoding_error(Malformed("it is a web page; does the url lead to a model server?"))
     return response
-
-
-def was_unanswered(ending: Ending) -> bool:
-    """Whether a call without a reply failed for want of a working connection."""
-    return ending.reason not in (Reason.CANCELLED, Reason.CLOSED, Reason.NOT_ALLOWED, *SHED)

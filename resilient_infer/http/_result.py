@@ -13,7 +13,8 @@ from .._codec.decoder import DROP_IN, Decoder
 from .._codec.errors import Malformed
 from .._codec.inflate import ENCODINGS, Inflater
 from .._codec.v2_http import binary_offsets, read_output, split_body
-from .._failures import MalformedReplyError, stock_decoding_error
+from .._error_types import MalformedReplyError
+from .._failures import stock_decoding_error
 from .._transport.base import Reply
 from .._transport.http_terms import JSON_LENGTH
 

@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from resilient_infer.grpc._result import decode_result
 from resilient_infer.testing import Fleet
@@ -186,3 +186,17 @@ def test_raw_and_typed_outputs_of_one_reply_are_not_mixed_up():
         service_pb2.ModelInferResponse(outputs=outputs, raw_output_contents=[b"\7\0\0\0"]).SerializeToString()
     )
     assert (result.as_numpy("T").tolist(), result.as_numpy("R").tolist()) == ([5], [7])
+
+
+@pytest.mark.parametrize("body", [b"", b'{"error": "no"}', b'{"detail": "no"}', b"[]", b"<html>no</html>", b"\xff"])
+def test_an_error_reply_has_stocks_status_and_details(body):
+    errors = []
+    with raw_http(lambda _: response(400, body)) as (address, _), Clients("http") as clients:
+        for client in (clients.stock(address), clients.new(address)):
+            with pytest.raises(InferenceServerException) as caught:
+                client.infer("m", [])
+            errors.append(caught.value)
+    stock, ours = errors
+    assert (ours.status(), ours.debug_details()) == (stock.status(), stock.debug_details())
+    # Where stock finds no message in the body, it reports its own failure to decode, and we show the body.
+    assert ours.message() == (body.decode(errors="replace") if "decoding" in stock.message() else stock.message())

@@ -1,4 +1,4 @@
-"""Puts failures into the terms of aiohttp, whose errors stock's users catch."""
+"""The exception that aiohttp would raise for a failed connection, since stock's users catch those."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from ..._records import Reason
 from ..._transport.base import Reply
 from ..._transport.http_terms import BROKEN, TIMED_OUT
 from ..._transport.http_wire import BadBody, BadReply
-from .._common import was_unanswered
 
 _WHILE_CONNECTING: tuple[tuple[type[OSError], Any], ...] = (
     (ssl.SSLCertVerificationError, aiohttp.ClientConnectorCertificateError),
@@ -33,12 +32,10 @@ class Endpoint(NamedTuple):
     ssl: bool = True
 
 
-def as_aiohttp_error(ending: Ending, address: str, uses_tls: bool) -> Exception | None:
+def as_aiohttp_error(ending: Ending, address: str, uses_tls: bool) -> Exception:
     reply = ending.reply
     if not isinstance(reply, Reply):
-        if ending.reason is Reason.DEADLINE:
-            return asyncio.TimeoutError()
-        return aiohttp.ClientConnectionError() if was_unanswered(ending) else None
+        return asyncio.TimeoutError() if ending.reason is Reason.DEADLINE else aiohttp.ClientConnectionError()
     error = reply.native
     if reply.status == TIMED_OUT:
         return asyncio.TimeoutError()
