@@ -25,7 +25,7 @@ class CancelToken:
 
     @contextlib.contextmanager
     def _watched_by(self, watcher: Callable[[], object]) -> Iterator[None]:
-        """`watcher` may be called more than once. Whoever enters must look at `cancelled` afterwards."""
+        """`watcher` may be called more than once, or never if the token has fired already. So check `cancelled` too."""
         key = object()
         self._watchers[key] = watcher
         try:

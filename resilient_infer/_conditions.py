@@ -31,7 +31,7 @@ class ThreadCondition:
 
 class TaskCondition:
     def __init__(self, post: Callable[[Callable[[], None]], None]) -> None:
-        """`post` has the event loop call a function."""
+        """`post` schedules a function on the event loop, from any thread."""
         self._post = post
         self._waiting: dict[asyncio.Future[None], Predicate] = {}
 

@@ -22,13 +22,19 @@ T = TypeVar("T")
 MAX_PAUSE = 1.5  # how long a fork waits for background work: a probe's timeout, and some slack
 _POLL = 0.002
 
-generation = 0  # how many forks lie between the first process and this one
-sockets: WeakSet[_Socket] = WeakSet()  # those of which a child gives up its copies
-unfinished: list[Callable[[], bool]] = []  # each tells of background work that has no thread to hold a fork off
+# How many forks lie between the first process and this one. By noting it, an object can tell that it was inherited.
+generation = 0
+# A child closes its copies of these sockets.
+sockets: WeakSet[_Socket] = WeakSet()
+# Each of these says whether background work is under way that has no thread of its own in which to use `held_off`.
+unfinished: list[Callable[[], bool]] = []
 
-_forking: set[int] = set()  # threads
+# The threads that are about to fork.
+_forking: set[int] = set()
+# The thread of each `held_off` block that is running.
 _working: dict[object, int] = {}
-_numbers: dict[int, list[int]] = {}  # of every socket in the process, for each thread that is forking
+# For each thread that is about to fork, the file descriptors of all sockets in the process.
+_numbers: dict[int, list[int]] = {}
 
 
 class _Socket(Protocol):
@@ -60,7 +66,7 @@ class PerProcess(Generic[T]):
 
 @contextlib.contextmanager
 def held_off() -> Iterator[None]:
-    """For background work inside gRPC, OpenSSL or the resolver, whose locks a child would find taken for good."""
+    """Delays forks during a call into gRPC, OpenSSL or the resolver, whose locks would stay taken in a child."""
     token, made_in = object(), generation
     try:
         _working[token] = threading.get_ident()
@@ -68,14 +74,15 @@ def held_off() -> Iterator[None]:
             del _working[token]
             time.sleep(_POLL)
             _working[token] = threading.get_ident()
-        require_own(made_in)  # gevent's threads live on in a child
+        # Under gevent a thread is a greenlet, which survives a fork and must stop here.
+        require_own(made_in)
         yield
     finally:
         _working.pop(token, None)
 
 
 def keep_for_good(inherited: object) -> None:
-    """Even through exit. Finalisers would take the parent's sockets out of the event loop that both share."""
+    """Never frees it, even at exit: its finaliser would remove the parent's sockets from the selector both share."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
@@ -114,10 +121,12 @@ def _in_child() -> None:
     generation += 1
     _forking.clear()
     _working.clear()
-    # A copy keeps the connection open after the parent has closed it, and Triton does not exit while one is.
-    # Each is pointed at a socket without a peer: that sends nothing, and the number stays its owner's.
+    # The child's copy of a socket keeps the connection open after the parent closes it, which stops Triton from
+    # exiting.
+    # So each descriptor is redirected to an unconnected socket. That sends nothing, and no other file can get its
+    # number.
     descriptors = [number for each in sockets if (number := each.fileno()) >= 0]
-    # gRPC has closed its own, but 1.67 still writes pings to their numbers, whatever the child has opened there.
+    # gRPC has closed its sockets, but release 1.67 still writes pings to their numbers, so those are reserved too.
     descriptors += filter(_is_free, _numbers.get(threading.get_ident(), ()))
     if descriptors:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as nowhere:

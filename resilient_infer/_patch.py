@@ -39,7 +39,7 @@ def patch(*, policy: Policy | None = None) -> bool:
 
 
 def client_defined(module: str) -> None:
-    """Each of our four modules calls this last, as it may be what imported stock's."""
+    """Each drop-in module calls this last, since it had no client to offer yet when it imported stock's module."""
     if _finder in sys.meta_path:
         _replace_client(module.replace("resilient_infer", "tritonclient", 1))
 
@@ -63,7 +63,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 parent, _, child = name.rpartition(".")
-                setattr(sys.modules[parent], child, module)  # the import system does this only afterwards
+                # Our module needs this attribute now, and the import system would set it only afterwards.
+                setattr(sys.modules[parent], child, module)
                 _replace_client(name)
 
             loader.exec_module = execute_and_patch

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ._runtime.session import Session
 from .policy import Policy
 
-_LIVE = "replica_keys"  # the one container that a client goes on reading
+# A client goes on reading this argument after it is made, so it is not copied.
+_LIVE = "replica_keys"
 # Dask, Ray and Spark can pickle these where `pickle` cannot, so they are left for the real pickler to judge.
 _UP_TO_THE_PICKLER = (FunctionType, type, ModuleType, MappingProxyType, MappingView, io.TextIOBase)
 _ADVICE = {
@@ -25,10 +26,11 @@ class PicklesAsSettings:
     _resilient_session: Session
     _resilient_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
-    if not TYPE_CHECKING:  # which would take this for the constructor's signature
+    # A type checker would take `__new__` for the constructor's signature.
+    if not TYPE_CHECKING:
 
         def __new__(cls, /, *args, **kwargs):
-            """Sees the arguments of a subclass too."""
+            """Records the arguments here and not in `__init__`, so that those of a subclass are recorded too."""
             self = super().__new__(cls)
             named = {name: value if name == _LIVE else _as_it_is_now(value) for name, value in kwargs.items()}
             self._resilient_arguments = tuple(map(_as_it_is_now, args)), named
@@ -36,11 +38,12 @@ class PicklesAsSettings:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         kind = type(self)
-        if hasattr(kind, "__setstate__") or kind.__reduce__ is not object.__reduce__:  # a subclass has its own way
+        if hasattr(kind, "__setstate__") or kind.__reduce__ is not object.__reduce__:
+            # A subclass that defines its own pickling keeps it.
             return super().__reduce_ex__(protocol)
         for name, value in self._named_settings():
             _check(self, name, value)
-        # As state, since a plugin may refer to its client.
+        # The plugin goes in as state and not as an argument, since it may refer to its client.
         state = (None, {"_plugin": vars(self)["_plugin"]}) if "_plugin" in vars(self) else None
         return _rebuild, (kind, *self._resilient_arguments, self._resilient_session.policy), state
 
@@ -64,7 +67,8 @@ def _as_it_is_now(value: Any) -> Any:
 
 def _rebuild(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
     client = kind(*args, **kwargs)
-    client._resilient_session.policy = policy  # it may have come from `patch`, which this process has not called
+    # The policy may have come from `patch`, which this process need not have called.
+    client._resilient_session.policy = policy
     return client
 
 

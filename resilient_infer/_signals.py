@@ -25,7 +25,7 @@ def span() -> float | None:
 
 
 def wait(is_done_within: Callable[[float | None], object], timeout: float | None = None) -> bool:
-    """`is_done_within` is like `Event.wait`."""
+    """Waits in short spans with a function like `Event.wait`. False if the time ran out."""
     return any(map(is_done_within, _spans(timeout)))
 
 

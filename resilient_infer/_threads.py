@@ -34,7 +34,7 @@ def _run(generation: int, work: Callable[..., object], args: tuple[Any, ...]) ->
         work(*args)
     finally:
         if generation != _forks.generation and thread not in threading.enumerate():
-            # A greenlet has outlived a fork. `threading` has written it off, and would print an error if it ended.
+            # This greenlet has survived a fork. `threading` no longer lists it, and would print an error if it ended.
             _forks.keep_for_good(never := threading.Event())
             never.wait()
 
@@ -77,7 +77,8 @@ class ElasticPool:
                 try:
                     idle.remove(inbox)
                     return
-                except ValueError:  # it has just been chosen
+                except ValueError:
+                    # `run` has just taken this inbox, so a job is on its way.
                     job = inbox.get()
 
 

@@ -36,7 +36,8 @@ def _publish(event: Event) -> None:
             hook(event)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
-                raise  # anywhere else it would end only a thread that other calls need
+                # In any other thread, `SystemExit` would only end a thread that other calls need.
+                raise
             if key not in _have_raised:
                 _have_raised.add(key)
                 _log.exception("an event hook raised; this is logged once for each hook")

@@ -27,7 +27,7 @@ from .prediction import Prediction
 T = TypeVar("T")
 
 _VERSION = re.compile(r"(\w[\w.+-]*)?")
-# A sequence that is named in any other way would not be kept to its replica.
+# The client sets these parameters itself. A sequence that a caller named through them would not stay on its replica.
 _OURS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "triton_enable_empty_final_response")
 # These say where an input's data is.
 _OURS_OF_AN_INPUT = ("binary_data_size", "shared_memory_region", "shared_memory_offset", "shared_memory_byte_size")

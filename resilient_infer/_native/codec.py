@@ -56,7 +56,7 @@ class Ask:
 class Encoded(Generic[T]):
     message: Any
     decode: Callable[[Any], T]  # of the winning `Reply`, or of each item of a stream; raises `Malformed`
-    headers: Headers = ()  # the caller's own take their place
+    headers: Headers = ()  # defaults, which the caller's own headers override
     new_reader: Callable[[], Reader] | None = None  # for a stream
 
 
@@ -76,7 +76,7 @@ class Codec:
         self.lacks("stream", "use predict")
 
     def sequence_id(self, given: int | str) -> int | str:
-        """As the server will read it, so that what is one sequence there has one pin here."""
+        """The id as the server will read it, so that ids which are one sequence there go to one replica."""
         return given
 
     def check_readiness(self, model: str) -> None:

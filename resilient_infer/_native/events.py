@@ -24,7 +24,8 @@ class Events(Reader):
         self._most = most
         self._line = bytearray()
         self._data = bytearray()  # each line with its end
-        self._mark = codecs.BOM_UTF8  # which may precede the first line
+        # A byte order mark may precede the first line.
+        self._mark = codecs.BOM_UTF8
         self._after_return = self._has_known_fields = self._has_unknown_fields = False
 
     def read(self, piece: bytes) -> Iterator[bytes | Reply]:

@@ -13,7 +13,8 @@ from .._codec.tensors import Array, Tensor, from_array
 
 TEXT_KINDS = "OSUT"
 
-_MAX_DIMENSIONS = 64  # NumPy's; a list may hold itself
+# NumPy's own limit. It also ends the search through a list that holds itself.
+_MAX_DIMENSIONS = 64
 _EXACT_INTEGERS = 2.0**53  # a float64 holds every integer below this
 _FLAT = (str, bytes, bytearray, memoryview, range)
 
@@ -28,7 +29,7 @@ class DataFrame(Protocol):
 
 
 def is_frame(value: object) -> bool:
-    # A caller who has one has imported pandas.
+    # pandas is not imported here, since a caller who has a DataFrame has imported it already.
     return isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
@@ -49,7 +50,7 @@ def _named(inputs: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _to_array(name: str, value: Any) -> Array:
-    """Whatever is not numeric comes as objects."""
+    """Values that are not numeric come back in an array of objects."""
     if type(value) is np.ndarray and value.dtype.kind not in TEXT_KINDS:
         return value
     for part in _arrays_in(value):
@@ -99,7 +100,7 @@ def _kind_of_values(dtype: Any) -> str:
 
 
 def _numpy_dtype(value: object) -> np.dtype[Any] | None:
-    """That of one of pandas' nullable numbers, of which its older releases would make objects."""
+    """The NumPy dtype of a nullable number of pandas, whose older releases would convert it to objects."""
     dtype = getattr(getattr(value, "dtype", None), "numpy_dtype", None)
     return dtype if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else None
 

@@ -18,7 +18,7 @@ from .codec import JSON, Ask, Codec, Encoded, json_prediction, to_bytes
 from .prediction import Prediction
 from .v2_grpc_messages import parse
 
-# TorchServe's, and the argument that sets each.
+# TorchServe's headers for sequences, and the argument that sets each.
 SEQUENCE_HEADERS = {f"ts_request_{name}": name for name in ("sequence_id", "sequence_start", "sequence_end")}
 
 _BYTES = (bytes, bytearray, memoryview)

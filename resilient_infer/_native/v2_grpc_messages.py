@@ -28,7 +28,7 @@ def parse(kind: Any, body: bytes) -> Any:
 
 
 def set_parameters(target: Any, parameters: Mapping[str, Any]) -> list[str]:
-    """Gives the names of those that not every server can read."""
+    """Returns the names of the parameters whose types KServe and MLServer cannot read."""
     exotic = []
     for name, value in parameters.items():
         field = _parameter_field(name, value)

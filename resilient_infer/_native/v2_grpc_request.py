@@ -89,7 +89,9 @@ class InferRequest(GrpcMessage, Choice):
             with contextlib.suppress(Malformed):
                 model = v2_grpc_messages.model_metadata(answer)
         elif dialect.has_content_types and (answer.status not in _WITHHELD or self._content_type in (PANDAS, STRING)):
-            return answer  # MLServer refuses this in the words of an inference, and a guess could override its settings
+            # MLServer fails this question as it would the inference. Guessing instead could override the model's
+            # settings.
+            return answer
         return self._encoded(is_typed, self._to_mark(model))
 
     def _to_mark(self, model: Mapping[str, Any]) -> list[str]:

@@ -64,7 +64,7 @@ class _Inference(HttpMessage, Choice):
 
     def describe_server(self, reply: Reply) -> dict[str, Any]:
         document = json_object(reply.body)
-        # TorchServe has the route for inference even where it lacks this one.
+        # TorchServe serves V2 inference without this route for metadata, so it is known by its error.
         return {"name": "torchserve"} if document.get("type") == "ResourceNotFoundException" else document
 
     def encoded_for(self, dialect: Dialect) -> Step:
@@ -79,7 +79,8 @@ class _Inference(HttpMessage, Choice):
                 described = [self._described(each, _json_values(each, dialect)) for each in self._inputs]
             except ValueError:
                 if dialect.takes_binary is None:
-                    return Step(self, self._headers)  # nothing else could work
+                    # JSON cannot carry the input, so binary is the only form that might work.
+                    return Step(self, self._headers)
                 raise
             body = self._document(described, wants_binary=dialect.takes_binary is None)
             self._as_json[dialect] = HttpMessage("POST", self.path, body)

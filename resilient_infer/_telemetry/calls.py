@@ -26,7 +26,7 @@ _NO_ERRORS = (None, Reason.CANCELLED, Reason.CLOSED)
 
 
 class Origin(NamedTuple):
-    """Taken in the caller's thread, since the call may be started by another."""
+    """The caller's place in its trace. It is noted in the caller's thread, since another may start the call."""
 
     tracer: trace.Tracer | None
     metrics: Metrics
@@ -71,7 +71,8 @@ class CallWatch:
             self._open(headers)
         span = self._open_attempt(attempt, message, resends)
         attempt.watch = watch = AttemptWatch(self, span, is_http=wire.is_http(message))
-        if attempt.aborted:  # before there was a watch to tell
+        if attempt.aborted:
+            # It was aborted before it had a watch, so nobody else will report its end.
             watch.ended(attempt, None, None)
             return headers
         return (span and self._with_context(span, headers)) or headers
@@ -166,7 +167,7 @@ class AttemptWatch:
         self._is_http = is_http
 
     def ended(self, attempt: Attempt, verdict: Verdict | None, reply: Reply | None) -> None:
-        """Only the first word counts. There is no verdict on an attempt that the core has aborted."""
+        """Only the first report counts. There is no verdict on an attempt that the core has aborted."""
         try:
             call, span = self._unended.pop()  # atomic, so one thread gets it
         except IndexError:

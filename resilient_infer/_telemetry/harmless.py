@@ -11,7 +11,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _log = logging.getLogger("resilient_infer")
-_reported: set[type] = set()  # what fails for one call fails for all
+# Each type of error is logged once, since what fails for one call fails for all.
+_reported: set[type] = set()
 
 
 def harmless(function: Callable[P, T]) -> Callable[P, T | None]:

@@ -27,7 +27,7 @@ LEAST_WAIT = 0.001  # anything shorter is the client's own work
 
 
 class _Bounded:
-    """The first values get a label of their own."""
+    """Gives the first `limit` values a label of their own, and all later ones a shared label."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -83,7 +83,8 @@ class Metrics:
     @harmless
     def count(self, event: Event) -> None:
         labels = self.labels(event.target, event.model, exists=False)
-        if labels.get(names.MODEL) == names.OTHER:  # an event names the version too
+        # An event names a model as "name/version", so try again without the version.
+        if labels.get(names.MODEL) == names.OTHER:
             labels[names.MODEL] = self._models.label(event.model.rpartition("/")[0], may_add=False)
         if isinstance(event, Resent) and event.kind == "hedge":
             self._hedges_sent.add(1, labels)

@@ -31,7 +31,8 @@ def current(clusters: Clusters) -> Sdk | None:
         return None
     tracers, meters = trace.get_tracer_provider(), metrics.get_meter_provider()
     has_traces = not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
-    has_metrics = not type(meters).__module__.startswith("opentelemetry.metrics")  # the API's own record nothing
+    # The providers that come with OpenTelemetry's API record nothing.
+    has_metrics = not type(meters).__module__.startswith("opentelemetry.metrics")
     if not (has_traces or has_metrics):
         return None
     if id(meters) not in _by_provider:  # instruments are made once, though a tracer may come later

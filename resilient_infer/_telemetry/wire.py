@@ -26,7 +26,8 @@ def describe_request(
     """A span's name and attributes."""
     attributes = _server(authority or address)
     if not is_http(message):
-        method = getattr(message, "method", V2_SERVICE + "ModelStreamInfer").lstrip("/")  # a stream's are bare bytes
+        # The messages of a stream are bare bytes, which name no method.
+        method = getattr(message, "method", V2_SERVICE + "ModelStreamInfer").lstrip("/")
         return method, attributes | _peer(address) | {names.RPC_SYSTEM: "grpc", names.RPC_METHOD: method}
     http = getattr(transport, "inner", transport)
     if socket_path(address) is None:
@@ -58,10 +59,11 @@ def error_type(reply: Reply | None, *, is_http: bool) -> str | None:
 
 
 def _server(name: str) -> dict[str, Any]:
-    """What the caller has named. A target that only gRPC can resolve is given whole."""
+    """The server as the caller named it. A target that only gRPC can resolve is given whole."""
     if (path := socket_path(name)) is not None:
         return {names.SERVER_ADDRESS: path.replace("\0", "@")}
-    if name.startswith("dns://"):  # the name follows that of the server which is asked for it
+    # In dns://resolver/name, the first part is the DNS server.
+    if name.startswith("dns://"):
         name = name.rpartition("/")[2]
     place = _HOST_AND_PORT.fullmatch(name)
     if place is None:

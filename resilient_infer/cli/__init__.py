@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run.run(given[1:], run)  # the rest is the program's, whatever it looks like
     options = parser.parse_args(given)
     try:
-        # These are slow to import, so not before the arguments are known to be good.
+        # The commands are slow to import, so that waits until the arguments have been checked.
         if options.command == "doctor":
             from . import _doctor
 
@@ -43,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _demo.run()
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python would report that again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 

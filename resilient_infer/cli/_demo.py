@@ -52,7 +52,7 @@ class Caller:
 
 
 def _trouble(fleet: Fleet) -> Iterator[tuple[str, float]]:
-    """Does one thing to the fleet at a time, and says what, and how long to leave it so."""
+    """Causes one fault at a time. For each it yields a description, and how long to leave the fault in place."""
     yield "all replicas healthy", 1.0
     for number, replica in enumerate(fleet, 1):
         replica.drain()

@@ -20,7 +20,8 @@ _SCHEME = re.compile(
 )
 _HOST_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[^:]*))?")
 _SOCKETS = ("unix", "unix-abstract")
-_LEFT_TO_GRPC = ("xds", "google-c2p", "vsock")  # and dns://server/name
+# gRPC resolves these schemes itself, as it does dns://server/name.
+_LEFT_TO_GRPC = ("xds", "google-c2p", "vsock")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _TLS_OF_SCHEME = {"http": False, "https": True, "grpcs": True}
 _FORMS = "use host:port, a list of those, or one of dns:///, k8s://, lb://, file://, unix:, http:// and https://"
@@ -46,7 +47,7 @@ def split_scheme(item: str) -> tuple[str, str]:
 
 
 def split_items(texts: Iterable[str]) -> list[str]:
-    """What it returns holds no secrets, so errors may quote it."""
+    """Splits at commas and line ends. It refuses passwords and queries, so errors may quote what it returns."""
     items = [item for text in texts for part in re.split(r"[,\r\n]", text) if (item := part.strip("\ufeff").strip())]
     for item in items:
         if split_scheme(item)[0] in _SOCKETS:
@@ -88,14 +89,15 @@ def parse_listed(texts: Iterable[str], dialect: Dialect) -> list[str]:
         address = parse_address(item, dialect)
         if address.path:
             raise ValueError(f"{item!r} cannot have a path")
-        if address.lacks_port:  # or any stray word, such as a heading, would be a replica
+        # Without this check any stray word, such as a heading, would become a replica.
+        if address.lacks_port:
             raise ValueError(f"{item!r} has no port")
         addresses.append(address.text)
     return addresses
 
 
 def parse_location(text: str, dialect: Dialect, default_port: int | None = None) -> Address:
-    """`host[:port][/path]`"""
+    """Parses `host[:port][/path]`."""
     if not text:
         raise ValueError("the scheme is followed by no address")
     location, path = split_path(text, dialect)

@@ -11,7 +11,7 @@ from .. import _forks
 from .._core.terms import Listing
 from ._source import Polled
 
-# A service scaled to zero gives these too. Any other error says nothing about the name.
+# These errors mean that the name has no address, as for a service scaled to zero. Any other is the resolver's own.
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 

@@ -16,13 +16,17 @@ from ._source import Polled
 POLL_EVERY = 0.5  # reading a small file costs microseconds
 # A writer that does not rename leaves the file empty or cut off for a moment, so new contents must last this long.
 SETTLE = 0.2
-SETTLE_IF_UNFINISHED = 2.0  # empty, or without a final newline: `slow_command > file` looks like that
+# A file that is empty or lacks a final newline may still be being written, as by `slow_command > file`.
+SETTLE_IF_UNFINISHED = 2.0
 SAMPLE_EVERY = 0.05  # a file that is rewritten often could look the same at both ends of the wait
-GIVE_UP_AFTER = 4.0  # before the lookup would count as hung
+# Stop waiting for the file to settle before the lookup would be taken for hung.
+GIVE_UP_AFTER = 4.0
 MAX_SIZE = 1 << 20  # tens of thousands of addresses
 
-_COMMENT = re.compile(r"(^|\s)#.*|#(?!\S*@).*")  # but not from within a password, half of which an error would quote
-_BETWEEN_ADDRESSES = re.compile(r'[\s;"]+')  # as kubectl and spreadsheets write them, besides commas
+# A "#" within a password starts no comment. An error would then quote the first half of the password.
+_COMMENT = re.compile(r"(^|\s)#.*|#(?!\S*@).*")
+# Besides commas, kubectl and spreadsheets put these between addresses.
+_BETWEEN_ADDRESSES = re.compile(r'[\s;"]+')
 
 
 @dataclass(frozen=True, slots=True)

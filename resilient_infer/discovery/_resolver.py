@@ -67,7 +67,8 @@ class UsersResolver:
         try:
             answer: object = self._resolver.resolve()
             if isinstance(answer, Iterable) and not isinstance(answer, str | bytes):
-                answer = list(answer)  # a generator runs here
+                # If `resolve` is a generator, its errors are raised here.
+                answer = list(answer)
         except Exception as error:
             return Listing(None, problem=f"{method} raised {error!r}")
         try:

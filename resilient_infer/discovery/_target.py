@@ -70,7 +70,8 @@ def parse_url(url: Url, *, http: bool, tls: bool = False) -> Destination:
 
 
 def _parse(texts: Sequence[str], dialect: Dialect) -> Destination:
-    if len(texts) == 1 and split_scheme(whole := texts[0].strip().rstrip(","))[0] == "file":  # any character may follow
+    # A file's path may hold commas or "@", so it is not split into items.
+    if len(texts) == 1 and split_scheme(whole := texts[0].strip().rstrip(","))[0] == "file":
         return Destination(_address_file(whole, dialect), "", dialect.tls)
     items = list(dict.fromkeys(split_items(texts)))
     if not items:
@@ -80,7 +81,7 @@ def _parse(texts: Sequence[str], dialect: Dialect) -> Destination:
         location, path = split_path(rest.lstrip("/"), dialect)
         return Destination(_service(location.lower()), path, dialect.tls)
     if len(items) == 1 and scheme == "lb":
-        # Not looked up: a balancer's addresses all lead to the same replicas.
+        # The name is not looked up, since all of a balancer's addresses lead to the same replicas.
         address, path, *_ = parse_location(rest.lstrip("/"), dialect)
         return Destination(Target(f"lb://{address}", (address,), front=Front.BALANCER), path, dialect.tls)
     dialect = dialect._replace(tls=dialect.tls or any(map(asks_for_tls, items)))
@@ -122,7 +123,8 @@ def _address_file(url: str, dialect: Dialect) -> Target:
     path = re.sub(r"^//(localhost)?(?=/)", "", split_scheme(url)[1], flags=re.IGNORECASE)
     if path.startswith("//") or not path.strip("/"):
         raise ValueError("a file is named as file:///absolute/path or file:relative/path")
-    path = os.path.abspath(urllib.request.url2pathname(path))  # links stay, since a ConfigMap changes by swapping one
+    # Symbolic links are not resolved, since Kubernetes updates a ConfigMap by swapping one.
+    path = os.path.abspath(urllib.request.url2pathname(path))
     return Target(
         f"file://{path}", finder=_file.AddressFile(path, dialect), front=Front.NONE, interval=_file.POLL_EVERY
     )

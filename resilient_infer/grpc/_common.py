@@ -96,7 +96,7 @@ def _our_errors() -> Iterator[None]:
 
 
 def restore_errors(client: Class) -> Class:
-    """Inherited methods rebuild an error from its code and text alone. This gives it its attempts back."""
+    """Stock's methods build a new error from a code and a text. This makes them raise ours, which has the attempts."""
     for name, method in inspect.getmembers(client, inspect.isfunction):
         if method.__module__.startswith("tritonclient.") and "client_timeout" in inspect.signature(method).parameters:
             setattr(client, name, _wrap(method))

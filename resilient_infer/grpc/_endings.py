@@ -46,7 +46,7 @@ class Concluded:
 
 
 def to_error(rpc_error: BaseException) -> Exception:
-    """Ours if our channel raised it. A stub that the user has replaced raises gRPC's own."""
+    """Our error for an RPC of our own channel. For one of a stub that the user has put in, stock's error."""
     concluded = getattr(rpc_error, "concluded", None)
     error: Exception = concluded.as_error() if isinstance(concluded, Concluded) else get_error_grpc(rpc_error)
     return error

@@ -57,7 +57,7 @@ def open_session(
 
 
 def _checked(channel_args: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    """Channels are made later, so mistakes are caught here, where stock catches them."""
+    """Channels are made only for the first call, so this raises the errors that stock's constructor would."""
     options = {}
     for pair in channel_args:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str | bytes)):

@@ -38,7 +38,7 @@ class InferResult(stock.InferResult):
 
 
 class _LargeResult(InferResult):
-    """Reads tensors where they arrived. The whole message is parsed only for a caller who asks for it."""
+    """Makes arrays that are views of the reply. The whole message is parsed only for a caller who asks for it."""
 
     def __init__(self, body: bytes, outline: Any, raws: Sequence[Raw]) -> None:
         self._body, self._outline, self._raws = body, outline, raws

@@ -98,7 +98,7 @@ class HttpClientBase(ClientBase):
         *,
         whole: bool,
     ) -> tuple[str, bytes, InferenceHeaders]:
-        """Unless the body is wanted `whole`, the tensors are left where they are."""
+        """The path, body and headers. Unless `whole`, the tensors are attached to the headers, to save a copy."""
         outlines = [_Outline(each) for each in inputs]
         body, json_size = StockClient.generate_request_body(
             outlines, outputs, request_id, sequence_id, sequence_start, sequence_end, priority, timeout, parameters
@@ -141,7 +141,8 @@ class HttpClientBase(ClientBase):
     ) -> Request:
         source = self._headers_for_attempts(headers)
         self._validate_headers(dict(source))
-        for name, value in source:  # at once, though the call may have to wait for a replica
+        # Check the headers now, since the call may have to wait for a replica before they are sent.
+        for name, value in source:
             header_value(name, value)
         if isinstance(headers, InferenceHeaders):
             spec, attachments = headers.spec, headers.attachments

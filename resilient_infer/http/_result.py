@@ -42,7 +42,7 @@ class Response:
 
 
 class Result(InferResult):
-    """Reads tensors where they arrived, once it has checked that their sizes add up."""
+    """Makes arrays that are views of the reply, once it has checked that the sizes of the tensors add up."""
 
     def __init__(self, response: Any, verbose: bool, max_response_size: int, decoder: Decoder = DROP_IN) -> None:
         """`response` is ours, or whatever a subclass's `_post` returns in its place."""

@@ -30,7 +30,7 @@ class FakeReplica:
 
     @property
     def address(self) -> str:
-        """Of the gRPC port."""
+        """The address of the gRPC port."""
         return f"{HOST}:{self._ports[0].number}"
 
     @property
@@ -73,7 +73,8 @@ class FakeReplica:
             self._network.run(port.refuse())
         self._exit(grace=1.0)
         for port in self._ports:
-            self._network.run(port.cut(grace=0.2))  # for the last replies to leave
+            # The grace period lets the last replies leave.
+            self._network.run(port.cut(grace=0.2))
 
     def crash(self) -> None:
         """As after SIGKILL: connections are cut and running requests are lost."""

@@ -40,7 +40,7 @@ class Job:
 
 @dataclass
 class Counts:
-    """These outlive restarts."""
+    """A replica's counts, which are kept across its restarts."""
 
     executions: int = 0
     cancellations: int = 0

@@ -30,7 +30,8 @@ from .port import Port, inspect_port
 State = Literal["ready", "not ready", "unreachable", "no answer", "error", "leaving", "not checked"]
 
 _STATES: dict[Outcome, State] = {Outcome.NOT_SENT: "unreachable", Outcome.DEADLINE: "no answer"}
-WEB_PAGE = "web page"  # in place of the 200 of a gateway's sign-in page, or of a site that serves every path
+# The status shown for a 200 that is a web page, as from a gateway's sign-in or a site that serves every path.
+WEB_PAGE = "web page"
 UNROUTED = ("404", "405", "UNIMPLEMENTED", WEB_PAGE)
 
 
@@ -47,7 +48,7 @@ class Result:
     error: str = ""
     status: str = ""  # of the reply that was the error
     port: Port | None = None
-    other_protocol: str = ""  # that it does answer
+    other_protocol: str = ""  # one that the replica answers, if it does not know ours
 
 
 @dataclass
@@ -101,7 +102,8 @@ class _Visit:
             if result.status in UNROUTED:
                 result.other_protocol = self._other_protocol()
             return
-        started = monotonic()  # the first question also had to connect
+        # Time a second question, since the first also had to connect.
+        started = monotonic()
         if not self._check(""):
             return
         result.round_trip = monotonic() - started
@@ -126,7 +128,7 @@ class _Visit:
         return "not ready" if is_no else _STATES.get(verdict.outcome, "error"), reply
 
     def _check(self, model: str) -> bool:
-        """Whether it said yes or no."""
+        """Asks whether it is ready. True if it gave an answer, be that yes or no."""
         result = self._result
         result.state, reply = self._readiness(self._protocol, model)
         if result.state in ("ready", "not ready"):

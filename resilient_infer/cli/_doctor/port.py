@@ -74,6 +74,7 @@ def _connect(address: str, timeout: float) -> Iterator[socket.socket]:
 
 def _secure(sock: socket.socket, server_name: str | None, protocols: list[str]) -> socket.socket:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # nothing is sent that matters
+    # The certificate need not be checked, since nothing private is sent.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(protocols)
     return context.wrap_socket(sock, server_hostname=server_name)

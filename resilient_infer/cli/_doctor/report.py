@@ -48,7 +48,7 @@ def _replica(result: Result) -> Document:
 
 
 def essence(document: Document) -> object:
-    """What has to change for a report to be news."""
+    """The parts of a report that must change for it to be printed again."""
     replicas = [each | {"round_trip": None, "error": None} for each in document["replicas"]]
     return replicas, document["advice"]
 
@@ -68,7 +68,7 @@ def text(document: Document) -> str:
         ]
     states = ", ".join(f"{number} {state}" for state, number in Counter(each["state"] for each in replicas).items())
     lines += ["", f"{document['status'].capitalize()}: {states or 'no replicas'}."]
-    # Servers' words are in here, and must not steer the terminal.
+    # The text quotes servers, whose control characters must not reach the terminal.
     return "\n".join("".join(each if each.isprintable() else "?" for each in line) for line in lines)
 
 

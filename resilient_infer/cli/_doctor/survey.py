@@ -14,7 +14,8 @@ from ...discovery._target import Target
 from .exam import Exam, Result
 
 AT_ONCE = 64  # replicas; each takes a thread and a few sockets
-ROUNDS = 3  # times the timeout for them all, which leaves a frozen one time to be looked into
+# The whole survey may take this many timeouts, which leaves time to find out why a replica is silent.
+ROUNDS = 3
 
 
 @dataclass
@@ -24,13 +25,14 @@ class Findings:
 
     @property
     def listed(self) -> list[Result]:
-        """Those that calls are meant for."""
+        """The replicas that discovery does not list as leaving."""
         return [each for each in self.replicas if each.state != "leaving"]
 
 
 def take(exam: Exam) -> Findings:
     listing = _look_up(exam.session.runtime.target, exam.timeout)
-    addresses = sorted(set(listing.addresses or listing.leaving))  # with nothing else, calls go to those that leave
+    # If every replica is leaving, a client still calls them, so they are examined.
+    addresses = sorted(set(listing.addresses or listing.leaving))
     waiting, deadline = deque(addresses), monotonic() + ROUNDS * exam.timeout
     results: dict[str, Result] = {}
 

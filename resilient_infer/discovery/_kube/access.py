@@ -26,7 +26,7 @@ class Plugin:
     command: str
     args: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
-    cluster: dict[str, Any] | None = None  # for one that asks to be told
+    cluster: dict[str, Any] | None = None  # only for a plugin that sets provideClusterInfo
     install_hint: str = ""
 
 
@@ -59,7 +59,7 @@ def read_line(path: Path, what: str) -> str:
 
 
 def checked_token(token: str, origin: str) -> str:
-    """The HTTP library would quote a malformed one in its error."""
+    """Refuses a malformed token here, since the HTTP library would quote it in its own error."""
     if re.fullmatch(r"[ -~]*", token := token.strip()):
         return token
     raise Refusal(f"the token of {origin} has a line break, or another character that a header cannot hold")

@@ -61,7 +61,8 @@ class Api:
     def _request(self, query: dict[str, str], read_timeout: float) -> Iterator[httpx.Response]:
         access = self._credentials.access()
         self.namespace = self._target.namespace or access.namespace
-        if self.namespace in (".", ".."):  # quoting leaves these, and the path would lead to every namespace
+        # Percent-encoding leaves dots as they are, and the path would then lead to every namespace.
+        if self.namespace in (".", ".."):
             raise Refusal(f"the namespace of {access.origin} cannot be {self.namespace!r}")
         path = f"/apis/discovery.k8s.io/v1/namespaces/{quote(self.namespace, safe='')}/endpointslices"
         query = {"labelSelector": f"kubernetes.io/service-name={self._target.service}", **query}
@@ -107,12 +108,13 @@ class Api:
             return httpx.Client(base_url=url, headers=encoded, verify=context, proxy=proxy, trust_env=False)
         except ImportError:
             raise Refusal(f"the SOCKS proxy of {access.origin} needs `pip install httpx[socks]`") from None
-        except (httpx.InvalidURL, ValueError):  # which would quote the proxy's password
+        except (httpx.InvalidURL, ValueError):
+            # These errors would quote the proxy's password.
             raise Refusal(f"the proxy of {access.origin} is not an http, https or socks5 URL") from None
 
     def _trace(self, event: str, info: dict[str, Any]) -> None:
         if event.endswith(".connect_tcp.complete"):
-            # A copy, since TLS takes the descriptor away from the original.
+            # Keep a duplicate of the socket, since TLS takes the descriptor away from the original.
             self._hold(info["return_value"].get_extra_info("socket").dup())
             if self._stopped.is_set():
                 self.interrupt()
@@ -151,7 +153,7 @@ class Api:
         raise Problem(f"{self._server} sent something other than EndpointSlices")
 
     def _safe(self, text: str) -> str:
-        """A proxy's error page may repeat the request's headers."""
+        """Removes the credentials, since a proxy's error page may repeat the request's headers."""
         text = text.replace(self._token, "[token]") if self._token else text
         return " ".join(text.split())[:_MAX_QUOTED]
 

@@ -15,13 +15,15 @@ from .plugin import run_plugin
 from .problems import Refusal
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-EXPIRY_MARGIN = 10.0  # a plugin's identity must outlast the way to the server, whose clock may be ahead
+# An identity is renewed this long before it expires, since the API server's clock may be ahead of ours.
+EXPIRY_MARGIN = 10.0
 
 
 class Credentials:
     def __init__(self) -> None:
         self._context = self._namespace = ""
-        self._running_plugin = threading.Lock()  # a slow one is not started again beside itself
+        # A slow plugin must not be started a second time while it runs.
+        self._running_plugin = threading.Lock()
         self._issued: tuple[Plugin, Identity, float] | None = None
 
     def access(self) -> Access:
@@ -67,7 +69,7 @@ def _is_pod() -> bool:
 
 
 def _own_namespace() -> str:
-    """As in kubectl, a pod's own also applies to a kubeconfig that names none."""
+    """The pod's namespace. As in kubectl, it also applies to a kubeconfig that names none."""
     if not _is_pod():
         return "default"
     if named := os.environ.get("POD_NAMESPACE", "").strip():

@@ -29,7 +29,8 @@ def read_document(path: Path) -> dict[str, Any]:
     content = read_file(path, "the kubeconfig")
     try:
         try:
-            fields = json.loads(content)  # which may be indented with tabs, unlike YAML
+            # JSON is tried apart from YAML, since it may be indented with tabs, which YAML forbids.
+            fields = json.loads(content)
         except ValueError:
             fields = next(yaml.load_all(content, _Loader), None)
     except (yaml.YAMLError, ValueError) as error:

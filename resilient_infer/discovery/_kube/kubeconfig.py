@@ -67,7 +67,7 @@ class _Section:
         return Path(os.path.normpath(self.file.parent / self.text(key)))  # to kubectl, ".." does not follow links
 
     def content(self, key: str) -> bytes:
-        """Of `key`-data, or else of the file that `key` names."""
+        """The decoded field `key`-data, or else the contents of the file that `key` names."""
         if data := self.text(f"{key}-data"):
             try:
                 return base64.b64decode("".join(data.split()), validate=True)
@@ -155,7 +155,7 @@ def _identity(user: _Section, cluster: _Section) -> Identity | Plugin:
 
 
 def _token(user: _Section) -> str:
-    """The file's, which may be newer than the one beside it."""
+    """Prefers `tokenFile` to `token`, since the file may have been rotated."""
     if user.text("tokenFile"):
         try:
             return read_line(user.path("tokenFile"), f"the tokenFile of {user}")

@@ -17,7 +17,8 @@ from .access import Identity, Plugin, checked_token
 from .problems import Problem, Refusal
 
 TIME_LIMIT = 30.0  # cloud CLIs take a few seconds; one that takes this long is waiting for a person
-_GLANCE = 0.05  # between looks at whether to give up
+# How often to check whether the plugin should be given up on.
+_GLANCE = 0.05
 
 
 def run_plugin(plugin: Plugin, stopped: threading.Event) -> tuple[Identity, float]:
@@ -76,7 +77,8 @@ def _wait(process: subprocess.Popen[bytes], stopped: threading.Event) -> bytes |
         try:
             return process.communicate(timeout=_GLANCE)[0]
         except subprocess.TimeoutExpired as late:
-            if has_exited:  # and left a child behind, such as a browser, that holds the pipe open
+            if has_exited:
+                # The plugin has exited, and left a child, such as a browser, that holds the pipe open.
                 return late.output or b""
     return None
 

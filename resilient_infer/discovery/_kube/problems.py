@@ -25,7 +25,7 @@ subjects:
 
 
 class Problem(Exception):
-    """One that may pass by itself."""
+    """A failure that may pass by itself."""
 
 
 class Throttled(Problem):
@@ -37,7 +37,7 @@ class Throttled(Problem):
 
 
 class Refusal(Problem):
-    """One of configuration."""
+    """A failure that lasts until the configuration is changed."""
 
 
 class Unauthorized(Refusal):

@@ -118,5 +118,5 @@ def _choose_ports(slices: list[Slice], wanted: int | str | None, service: str) -
 
 
 def _is_open(each: Slice) -> bool:
-    """It leaves the choice of port to the client."""
+    """Whether the slice leaves the choice of port to the client."""
     return not each.ports or None in each.ports.values()

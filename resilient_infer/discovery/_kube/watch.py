@@ -28,8 +28,10 @@ MIN_WATCH = 1.0  # a proxy that ends each watch at once must not make us spin
 REFUSAL_GRACE = 10.0
 # Every client of a restarted API server comes back at once, hence the jitter.
 AFTER_FAILURE = tenacity.wait_random_exponential(multiplier=0.2, max=4.0)
-AFTER_REFUSAL = tenacity.wait_random(3.0, 6.0)  # a person has to act first
-MAX_THROTTLE = 60.0  # the list of pods ages meanwhile, so a proxy that asks for an hour does not get it
+# A refusal lasts until a person changes the configuration, so there is no hurry.
+AFTER_REFUSAL = tenacity.wait_random(3.0, 6.0)
+# The longest Retry-After that is obeyed, since the list of pods grows stale meanwhile.
+MAX_THROTTLE = 60.0
 
 
 class SliceSource:
@@ -37,7 +39,8 @@ class SliceSource:
         self._target = target
         self._credentials = Credentials()
         self._lock = threading.Lock()
-        self._watches: list[_Watch] = []  # oldest first. There are several only while none has had an answer
+        # Oldest first. A watch that gets an answer stops the older ones, so there are several only until then.
+        self._watches: list[_Watch] = []
 
     def follow(self, publish: Publish, down: Collection[str]) -> None:
         def publish_alone(listing: Listing) -> None:
@@ -97,7 +100,8 @@ class _Watch:
         try:
             self._version = self._watch(version)
         except Forbidden as error:
-            if not resumed:  # the list has just been allowed
+            if not resumed:
+                # Listing has just succeeded, so it is only watching that is forbidden.
                 self._fall_back_on_polling(error)
         self._pause(began + MIN_WATCH - monotonic())
 
@@ -145,7 +149,7 @@ class _Watch:
             self._published = listing
             self._publish(listing)
 
-    # Failures. tenacity asks for the delay, and then has the failure reported.
+    # tenacity calls the next methods after a failure: first for the delay, and then to report it.
 
     def _delay(self, state: tenacity.RetryCallState) -> float:
         if _deserves_fresh_credentials(state):
