@@ -12,6 +12,7 @@ from ._cancel import CancelToken
 from ._native.calls import Calls, Inference, Options, Prepared, checked_token
 from ._native.connections import Keys
 from ._native.headers import GivenHeaders
+from ._native.http_options import HttpOptions
 from ._native.inputs import DataFrame
 from ._native.outputs import Arrays
 from ._native.prediction import Prediction
@@ -21,7 +22,6 @@ from ._native.tls import Tls
 from ._pickling import PicklesAsSettings
 from ._records import Replica
 from ._runtime import tasks, threads
-from ._transport.httpx_links import HttpxOptions
 from .discovery._target import Url
 from .policy import Policy
 
@@ -51,7 +51,7 @@ class _Base(PicklesAsSettings):
         `replica_keys` gives TorchServe's inference key for an address. `channel_options` are gRPC's, and `auth`,
         `proxy` and `http2` are httpx's.
         """
-        over_http = HttpxOptions(auth, proxy, bool(http2))
+        over_http = HttpOptions(auth, proxy, bool(http2))
         self._session, codec = open_session(target, protocol, policy, tls, replica_keys, channel_options, over_http)
         self._calls = Calls(self._session, codec, headers)
         self._resilient_session = self._session

@@ -123,7 +123,7 @@ def no_web_page(reply: Reply) -> Reply:
 
 
 def json_prediction(reply: Reply) -> Prediction:
-    return Prediction(no_web_page(reply).body)
+    return Prediction(bytes(no_web_page(reply).body))
 
 
 def json_object(body: bytes) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _content_type(payload: Any) -> str:
 
 
 def _whole_body(reply: Reply) -> Prediction:
-    return Prediction(reply.body)  # a handler may return anything, even a web page
+    return Prediction(bytes(reply.body))  # a handler may return anything, even a web page
 
 
 def _prediction(body: bytes) -> Prediction:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import importlib.util
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
-import httpx
 
 from .._protocols.native import PROTOCOLS
 from .._runtime.session import Session
 from .._transport.base import Transport
 from .._transport.grpc import GrpcTransport, TlsFiles, uses_proxy
+from .._transport.http import HttpTransport
+from .._transport.http_auth import AuthTransport
 from .._transport.http_terms import HttpSettings
-from .._transport.httpx_links import HttpxOptions, HttpxTransport
 from ..discovery._dns import DnsName
 from ..discovery._target import Destination, Target, Url, parse_url
 from ..policy import Policy
 from .codec import Codec
 from .connections import Keys, NativeTransport
+from .http_options import HttpOptions
 from .payloads import KServeV1Codec, TorchServeGrpcCodec, TorchServeHttpCodec
 from .tls import Tls, contexts
 from .v2_grpc import V2GrpcCodec
@@ -57,7 +57,7 @@ def open_session(
     tls: Security,
     keys: Keys | None,
     channel_options: ChannelOptions | None,
-    over_http: HttpxOptions,
+    over_http: HttpOptions,
 ) -> tuple[Session, Codec]:
     if not isinstance(protocol, str) or protocol not in _FAMILIES:
         raise ValueError(f"protocol must be one of {', '.join(map(repr, _FAMILIES))}, not {protocol!r}")
@@ -67,7 +67,7 @@ def open_session(
     destination = parse_url(url, http=family.ping_path is not None, tls=bool(tls))
     security = None if not destination.tls else Tls() if tls is True or not tls else tls
     if family.ping_path is None:
-        if over_http != HttpxOptions():
+        if over_http != HttpOptions():
             raise ValueError(f"auth, proxy and http2 are for HTTP; with {protocol!r} use headers and channel_options")
         target, transport = _grpc(destination.target, security, channel_options or {})
     else:
@@ -98,11 +98,17 @@ def _grpc(target: Target, security: object, given: ChannelOptions) -> tuple[Targ
     return target, GrpcTransport(options, security, target.authority)
 
 
-def _http(
-    destination: Destination, security: object, options: HttpxOptions, ping_path: str
-) -> tuple[Target, Transport]:
+def _http(destination: Destination, security: object, options: HttpOptions, ping_path: str) -> tuple[Target, Transport]:
     target = destination.target if options.proxy is None else destination.target.unresolved()
-    settings = HttpSettings(base_path=destination.base_path, authority=target.authority, ping_path=ping_path)
+    options.check()
+    settings = HttpSettings(
+        base_path=destination.base_path,
+        authority=target.authority,
+        alpn=options.alpn,
+        proxy=options.parsed_proxy(),
+        decompresses=True,
+        ping_path=ping_path,
+    )
     context: Callable[[], ssl.SSLContext] | None = None
     if isinstance(security, Tls):
         context = contexts(security._paths(), options.http2)
@@ -111,19 +117,6 @@ def _http(
         context, settings = lambda: security, replace(settings, tls_identity=security)
     elif security is not None:
         raise TypeError(f"over HTTP, tls must be a bool, a Tls or an ssl.SSLContext, not {security!r}")
-    _check(options)
-    return target, HttpxTransport(settings, context, options)
-
-
-def _check(options: HttpxOptions) -> None:
-    """httpx would find these out only as it connects."""
-    auth, proxy = options.auth, options.proxy
-    is_pair = isinstance(auth, tuple) and len(auth) == 2 and all(isinstance(part, str | bytes) for part in auth)
-    if not (auth is None or is_pair or isinstance(auth, httpx.Auth) or callable(auth)):
-        raise TypeError("auth must be an httpx.Auth, a function of the request, or a tuple of user and password")
-    if not (proxy is None or isinstance(proxy, str | httpx.URL | httpx.Proxy)):
-        raise TypeError(f"proxy must be a URL or an httpx.Proxy, not a {type(proxy).__name__}")
-    if proxy is not None:
-        httpx.HTTPTransport(proxy=proxy, verify=False)  # it is never used
-    if options.http2 and importlib.util.find_spec("h2") is None:
-        raise ImportError("http2=True needs the package h2: pip install 'httpx[http2]'")
+    if options.auth is None:
+        return target, HttpTransport(settings, context)
+    return target, AuthTransport(settings, context, options.auth, options.proxy)

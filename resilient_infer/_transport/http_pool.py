@@ -1,4 +1,4 @@
-"""The sockets of one route, whichever HTTP library works them.
+"""The pool of sockets of one connection.
 
 A balancer accepts a connection before it has a server for it, and closes it if there is none. To a request
 that looks just like a server that died while running it. So on a wary route a new socket must first answer

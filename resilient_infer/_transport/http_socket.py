@@ -1,4 +1,4 @@
-"""Watches a blocking socket, and sends a large request on it without going deaf."""
+"""Runs one exchange on a blocking socket, within its time limits."""
 
 from __future__ import annotations
 
@@ -6,46 +6,85 @@ import contextlib
 import select
 import socket
 import ssl
-from collections import deque
-from collections.abc import Callable, Iterable
+from math import inf
+from time import monotonic
 
-# What a write raises once the server has hung up. Its reply may still be there to read.
-HUNG_UP = (ConnectionError, ssl.SSLError)
+from .base import Reply
+from .http_exchange import PIECE, Exchange
+from .http_terms import Sent
+
+# A limit on each wait lets a reply drip for ever. So a reply that has begun gets this many waits, and then must have
+# averaged this many bytes a second, which is less than any working network gives.
+WAITS_OF_GRACE = 10
+SLOWEST_RATE = 1000
+
+_HUNG_UP = (ConnectionError, ssl.SSLError)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class Upload:
-    """A server may refuse a request by its head, and never read the rest (RFC 9112, section 9.5)."""
+class Transfer:
+    def __init__(
+        self, sock: socket.socket, exchange: Exchange, deadline: float, wait_limit: float | None, sent: Sent | None
+    ) -> None:
+        self._socket, self._exchange, self._sent = sock, exchange, sent
+        self._deadline, self._wait_limit = deadline, wait_limit
+        self._unsent: bytes | memoryview = b""
+        self._has_begun = self._is_sent = self._has_hung_up = False
+        self._due: float | None = None
 
-    def __init__(self, parts: Iterable[bytes]) -> None:
-        self._unsent = deque(memoryview(part) for part in parts)
-        self.is_complete = False
+    @property
+    def is_reusable(self) -> bool:
+        return self._is_sent and not self._unsent and self._exchange.is_reusable
 
-    def send(self, sock: socket.socket, most: int, patience: Callable[[], float | None]) -> bytes | None:
-        """Goes on until the server says something, and returns `most` bytes of that. None if no more can be sent.
+    def step(self) -> Reply | None:
+        """Writes what it can, and reads once. Returns the reply if that completes it."""
+        if self._has_hung_up or (count := self._write()) is None:
+            self._set_timeout(self._patience())
+            count = self._socket.recv_into(self._exchange.buffer)
+        reply = self._exchange.received(count)
+        if reply is None and (self._is_sent or self._has_hung_up) and self._wait_limit:
+            now = monotonic()
+            self._due = (self._due or now + WAITS_OF_GRACE * self._wait_limit) + count / SLOWEST_RATE
+            if now > self._due:
+                raise TimeoutError(f"timed out: the reply arrives at less than {SLOWEST_RATE} bytes a second")
+        return reply
 
-        `patience` gives the limit of the next wait. The socket is left non-blocking.
-        """
-        unsent = self._unsent
-        while unsent:
-            if sock.gettimeout() != 0:
-                sock.settimeout(0)
+    def _write(self) -> int | None:
+        """Until there is nothing to write, or the server says something. Then it returns how much it has read."""
+        sock, exchange = self._socket, self._exchange
+        while unsent := self._unsent or exchange.outgoing():
+            # A small request fits into the buffer of an idle socket. For a larger one, we must not block and go deaf.
+            is_small = not (self._has_begun or exchange.has_more) and len(unsent) < PIECE
+            self._has_begun, self._unsent = True, unsent
+            self._set_timeout(self._patience() if is_small else 0)
             try:
-                count = sock.send(unsent[0])
+                count = sock.send(unsent)
             except _WOULD_BLOCK:
                 count = 0
-            except HUNG_UP:
-                unsent.clear()
-                break
-            if count == len(unsent[0]):
-                unsent.popleft()
-                self.is_complete = not unsent
-            elif count:
-                unsent[0] = unsent[0][count:]
-            elif _wait(sock, patience()):
+            except _HUNG_UP:  # its reply may still be there to read
+                self._has_hung_up = True
+                return None
+            self._unsent = b"" if count == len(unsent) else memoryview(unsent)[count:]
+            if not count and _wait(sock, self._patience()):
                 with contextlib.suppress(*_WOULD_BLOCK):  # TLS has messages of its own, such as session tickets
-                    return sock.recv(most)
+                    return sock.recv_into(exchange.buffer)
+        if not (self._is_sent or exchange.has_more):
+            self._is_sent = True
+            if self._sent is not None:
+                self._sent()
         return None
+
+    def _patience(self) -> float | None:
+        """The limit of the next wait."""
+        if self._deadline == inf:
+            return self._wait_limit
+        if (left := self._deadline - monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        return left
+
+    def _set_timeout(self, timeout: float | None) -> None:
+        if timeout != self._socket.gettimeout():  # setting it is a call to the kernel
+            self._socket.settimeout(timeout)
 
 
 def is_readable(sock: socket.socket) -> bool:

@@ -1,4 +1,4 @@
-"""What every HTTP transport shares: messages, settings, and the statuses of failures."""
+"""What the HTTP transport and its users share: messages, settings, headers, and the statuses of failures."""
 
 from __future__ import annotations
 
@@ -6,26 +6,24 @@ import re
 import ssl
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from .._codec.inflate import inflate_start
 from .base import Headers, Reply
-from .tls_refusal import is_refusal, refuses_certificate
 
 # The statuses of replies that are not the server's.
 NOT_CONNECTED, BAD_TLS, BROKEN, TIMED_OUT = "not connected", "bad TLS", "broken", "timed out"
 TOO_LARGE = "too large"
-NOT_HTTP = "the reply is not HTTP/1.1; is this the server's HTTP port, and does it use TLS?"
 
 MAX_BODY = 2**31  # of a reply, in bytes: what gRPC can carry
 MAX_ERROR_BODY = 2**20  # the rest of an error page is not read
 
 USER_AGENT = "resilient-infer"  # some gateways refuse a request without one
 JSON_LENGTH = "inference-header-content-length"  # binary tensors follow that many bytes of JSON
-TOKEN = r"[0-9A-Za-z_!#$%&'*+.^`|~-]+"
 
 Sent = Callable[[], object]  # called when the operating system has taken the last byte of a request
+Receive = Callable[[bytes], Any]  # takes each piece of a streamed reply, as `Streamed` describes
 
-_NAME = re.compile(TOKEN)
+_NAME = re.compile(r"[0-9A-Za-z_!#$%&'*+.^`|~-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -43,15 +41,27 @@ class HttpMessage:
 
 
 @dataclass(frozen=True)
+class Proxy:
+    address: str
+    is_socks: bool = False
+    tls: ssl.SSLContext | None = None  # for the connection to the proxy itself
+    headers: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)  # for an HTTP proxy, with any credentials
+    login: tuple[bytes, bytes] | None = field(default=None, repr=False)  # the user and password for a SOCKS proxy
+
+
+@dataclass(frozen=True)
 class HttpSettings:
     base_path: str = ""
     authority: str | None = None  # the name to present when an address that was looked up is dialled
     server_name: str | None = None  # for TLS, where it is neither that name nor the address
     implied_ports: tuple[int, ...] = ()  # left out of the Host header, as the scheme's own is
     tls_identity: Hashable = None
+    alpn: tuple[str, ...] = ()  # the protocols to offer in the TLS handshake; if none, the context is left as it is
+    proxy: Proxy | None = None
     connect_timeout: float | None = None
     read_timeout: float | None = None  # for each wait on a socket
     max_body: int = MAX_BODY
+    decompresses: bool = False  # a reply of status 200; the drop-ins do that later, with stock's limit and errors
     max_connections: int = 0  # to each address, from each event loop; 0 for any number
     ping_path: str = "v2/health/live"  # any reply to it shows that a socket leads to a server
 
@@ -90,12 +100,12 @@ def default_port(*, has_tls: bool) -> int:
 
 
 def request_headers(defaults: Mapping[str, tuple[str, bytes]], given: Headers) -> list[tuple[str, bytes]]:
-    """All but Content-Length, which is the transport's to give. Raises `ValueError` for what could add a line."""
+    """All but those that frame the body, which the transport gives. Raises `ValueError` for what could add a line."""
     kept, own = {**defaults}, []
     for name, value in given:
         data, key = header_value(name, value), name.lower()
         kept.pop(key, None)
-        if key != "content-length":
+        if key not in ("content-length", "transfer-encoding"):
             own.append((name, data.strip()))
     return [*kept.values(), *own]
 
@@ -114,33 +124,7 @@ def is_web_page(body: bytes | memoryview) -> bool:
     return bytes(body[:64]).lstrip().lower().startswith((b"<!doctype html", b"<html"))
 
 
-def failure(status: str, error: Exception) -> Reply:
-    error.__traceback__ = error.__context__ = error.__cause__ = None  # they would keep the request alive
-    return Reply(status, message=str(error) or type(error).__name__, native=error)
-
-
 def status_code(reply: Reply) -> str | None:
     """None if the reply is not the server's."""
     code = "200" if reply.status == "OK" else reply.status
     return code if code.isdigit() else None
-
-
-def error_reply(status: str, body: bytes, headers: Headers) -> Reply:
-    """Its status stands even if its body is damaged. The names of `headers` are in lower case."""
-    encoding = dict(headers).get("content-encoding", "").lower()
-    return Reply(status, inflate_start(body, encoding, MAX_ERROR_BODY), headers=headers)
-
-
-def stands_if_cut_off(status: str) -> bool:
-    """A server that refuses a request unread resets the connection as it closes, which can take its last words."""
-    return status.startswith("4")
-
-
-def is_bad_tls(error: BaseException, *, is_connected: bool) -> bool:
-    """A refusal that will not pass, as opposed to a connection that broke. It shows that the request did not run."""
-    if is_connected:
-        return refuses_certificate(error)
-    reason = getattr(error, "reason", None) or ""
-    return isinstance(error, ssl.SSLCertVerificationError) or (
-        isinstance(error, ssl.SSLError) and (is_refusal(error) or "WRONG_VERSION" in reason or "RECORD_LAYER" in reason)
-    )

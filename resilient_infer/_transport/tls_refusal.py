@@ -23,9 +23,19 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, ssl.SSLError) and "ALERT" in reason and "INTERNAL_ERROR" not in reason
 
 
-def refuses_certificate(error: BaseException) -> bool:
+def _refuses_certificate(error: BaseException) -> bool:
     """An alert that comes before a server reads any request. Others can end a connection at any time."""
     return is_refusal(error) and bool(_ABOUT_A_CERTIFICATE.search(getattr(error, "reason", "")))
+
+
+def is_bad_tls(error: BaseException, *, is_connected: bool) -> bool:
+    """A refusal that will not pass, as opposed to a connection that broke. It shows that the request did not run."""
+    if is_connected:
+        return _refuses_certificate(error)
+    reason = getattr(error, "reason", None) or ""
+    return isinstance(error, ssl.SSLCertVerificationError) or (
+        isinstance(error, ssl.SSLError) and (is_refusal(error) or "WRONG_VERSION" in reason or "RECORD_LAYER" in reason)
+    )
 
 
 def find_refusal(address: tuple[str, int], name: str, context: ssl.SSLContext, timeout: float | None) -> str | None:

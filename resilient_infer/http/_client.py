@@ -20,7 +20,7 @@ from .._runtime import dispatch
 from .._runtime.request import Request, checked_timeout
 from .._transport.base import Reply
 from .._transport.http import BROKEN, HttpSettings
-from .._transport.http_wire import BadReply
+from .._transport.http_exchange import BadReply
 from ..discovery._target import Url, parse_url
 from ..policy import Policy
 from . import _tls

@@ -20,7 +20,7 @@ import pytest
 
 from resilient_infer import InferenceError, Outcome, Policy, Reason, Resolver
 
-from ..native.wire import response
+from ..native.wire import CHUNKED, LAST_CHUNK, chunk, response
 from ..support.certificates import Authority
 from ..support.http_callers import ONCE, HttpCallers, megabytes
 from ..support.waiting import PATIENCE
@@ -29,9 +29,9 @@ METADATA = b'{"name": "triton"}'
 STALE = response(408, Connection="close")
 
 
-def answer_of(number=1, **headers):
+def answer_of(number=1, padding=0, **headers):
     output = {"name": "Y", "datatype": "INT32", "shape": [1], "data": [number]}
-    return response(200, json.dumps({"outputs": [output]}).encode(), **headers)
+    return response(200, json.dumps({"outputs": [output]}).encode() + b" " * padding, **headers)
 
 
 class Request:
@@ -198,6 +198,28 @@ def test_the_host_header_is_stocks(kind, host, name):
 def test_a_folded_header_is_one_header(http_callers):
     with Server(saying(answer_of(7, X_Long="a\r\n\tContent-Length: 1\r\n  b"))) as server:
         assert http_callers.new(server.address, policy=ONCE)("m", {})("Y") == 7
+
+
+def test_a_large_reply_is_whole_though_the_server_closes_at_once(http_callers, security):
+    def answer(request):
+        request.read()
+        request.send(answer_of(7, Connection="close", padding=1 << 20))
+        raise ConnectionAbortedError
+
+    with Server(answer, security[0]) as server:
+        infer = http_callers.new(server.address, security[1], policy=ONCE)
+        assert [infer("m", {})("Y") for _ in range(5)] == [7] * 5
+
+
+def test_a_slow_reader_gets_all_of_a_stream_whose_server_has_closed(native, authority):
+    def answer(request):
+        request.read()
+        request.send(CHUNKED + chunk(b"x" * 1000) * 400 + LAST_CHUNK)
+        raise ConnectionAbortedError
+
+    with Server(answer, serving_tls(authority)) as server:
+        client = native(server.address, "torchserve-http", tls=ssl.create_default_context(cafile=authority.path))
+        assert [item.content for item in client.stream("m", b"", timeout=PATIENCE)] == [b"x" * 1000] * 400
 
 
 # Error replies
@@ -463,6 +485,16 @@ def test_over_http2_a_step_is_sent_again_only_if_the_server_says_that_it_did_not
                 client.predict("m", b"", sequence_id=1, timeout=PATIENCE)
             assert caught.value.reason is Reason.SEQUENCE_LOST
     assert len(streams) == 2 + is_proof
+
+
+def test_a_goaway_that_is_cut_short_proves_nothing(native, authority):
+    tls = serving_tls(authority)
+    tls.set_alpn_protocols(["h2"])
+    with Http2Server(lambda stream: struct.pack("!BHBBI", 0, 0, 7, 0, 0), tls) as server:
+        trusting = ssl.create_default_context(cafile=authority.path)
+        with pytest.raises(InferenceError) as caught:
+            native(server.address, "kserve-v1", tls=trusting, http2=True, policy=ONCE).predict("m", {})
+    assert caught.value.reason is Reason.NOT_IDEMPOTENT
 
 
 def test_a_server_that_refuses_every_stream_is_an_outage(native, authority):

@@ -18,7 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from resilient_infer import AsyncClient, Client, InferenceError, Policy, Reason
 from resilient_infer._native import sessions
-from resilient_infer._transport import http as sync_http
+from resilient_infer._transport import http_socket
 from resilient_infer._transport.http_terms import MAX_ERROR_BODY, HttpSettings
 from resilient_infer.http import _common
 
@@ -175,10 +175,12 @@ def bomb():
         (endless(CHUNKED, chunk(LARGE)), "larger than the limit"),
         (endless(OK + b"\r\n", LARGE), "larger than the limit"),
         (endless(OK, b"Again: and again\r\n" * 1000), "longer than|too long"),
+        (endless(b"", b"HTTP/1.1 100 Continue\r\n\r\n" * 1000), "longer than"),
+        (endless(CHUNKED + b"0\r\nTrailer: ", b"x" * 1000), "longer than"),
         (endless(b"HTTP/1.1 500 -\r\n\r\n", b"x" * len(LARGE)), r"\[500\] xxx"),
         (lambda request: bomb(), "larger than the limit|exceeds max_response_size"),
     ],
-    ids=["chunks", "until closed", "head", "error page", "gzip"],
+    ids=["chunks", "until closed", "head", "interim replies", "trailer", "error page", "gzip"],
 )
 def test_a_reply_without_end_takes_bounded_memory(infer, reply, words):
     bomb()
@@ -195,7 +197,7 @@ def test_a_reply_without_end_takes_bounded_memory(infer, reply, words):
 
 @pytest.mark.parametrize("start", [OK + b"Slow: ", OK + b"Content-Length: 99999\r\n\r\n"], ids=["head", "body"])
 def test_a_dripping_reply_times_out(infer, start, monkeypatch):
-    monkeypatch.setattr(sync_http, "WAITS_OF_GRACE", 1)
+    monkeypatch.setattr(http_socket, "WAITS_OF_GRACE", 1)
     error = error_from(infer, endless(start, b"x", pause=0.02), deadline=0.3)
     assert error.reason is Reason.DEADLINE
 

@@ -19,17 +19,17 @@ from resilient_infer._codec import inflate, strings, v2_grpc, wire_format
 from resilient_infer._codec.errors import Malformed
 from resilient_infer._native import events, v2_http
 from resilient_infer._transport.base import Reply
-from resilient_infer._transport.http_chunks import Chunks
+from resilient_infer._transport.http1 import Http1Exchange, encode_request
+from resilient_infer._transport.http_exchange import PIECE, Request
+from resilient_infer._transport.http_origin import Origin
+from resilient_infer._transport.http_reply import ReplyBuilder
 from resilient_infer._transport.http_terms import (
     JSON_LENGTH,
     MAX_BODY,
     HttpMessage,
     HttpSettings,
     TooLarge,
-    default_headers,
-    request_headers,
 )
-from resilient_infer._transport.http_wire import PIECE, ReplyReader, encode_request
 from resilient_infer.discovery._target import parse_url
 from resilient_infer.http._result import Response, Result
 
@@ -72,8 +72,9 @@ def test_splitting_a_message_agrees_with_protobuf(raws, changes):
     assert rebuilt == kind.FromString(body)
 
 
-def read_reply(data, sizes, most=MAX_BODY):
-    reader = ReplyReader(memoryview(bytearray(PIECE)), most)
+def read_reply(data, sizes, most=MAX_BODY, builder=None):
+    builder = builder or ReplyBuilder(HttpSettings(max_body=most))
+    reader = Http1Exchange(Request("GET", "/", ()), builder, memoryview(bytearray(PIECE)))
     for piece in in_pieces(data, sizes):
         while piece:
             count = min(len(piece), len(reader.buffer))
@@ -97,6 +98,9 @@ def framings(parts):
     body = b"".join(parts)
     yield response(200, body, X_Other="a: b")
     yield response(200, body, X_Folded="a\r\n\tContent-Length: 1\r\n b")
+    yield response(200, body, Content_Length=len(body), X_Odd="\x01")
+    yield b"HTTP/1.1 200 OK\nContent-Length: %d\n\n" % len(body) + body
+    yield CHUNKED + b"".join(chunk(part).replace(b"\r", b" \r", 1) for part in parts) + LAST_CHUNK
     yield b"HTTP/1.1 100 Continue\r\n\r\n" + response(200, body)
     yield CHUNKED + b"".join(map(chunk, parts)) + LAST_CHUNK
     yield CHUNKED + b"".join(map(chunk, parts)) + b"0;last\r\nTrailer: 1\r\n\r\n"
@@ -138,22 +142,22 @@ def test_large_tensors_are_received_aligned(json_length, sizes):
 @given(st.text("ab-: \r\n\0é", max_size=4) | st.just("a"), st.text("a: \t\r\n\0\x7f\x85", max_size=6))
 def test_a_header_stays_one_header(name, value):
     with contextlib.suppress(ValueError):
-        (request,) = encode_request(
-            HttpMessage("GET", "p"), request_headers({"host": ("Host", b"h")}, [(name, value)]), ""
-        )
+        origin = Origin("h:1", HttpSettings(), None)
+        (request,) = encode_request(origin.request_for(HttpMessage("GET", "p"), [(name, value)]))
         server = h11.Connection(h11.SERVER)
         server.receive_data(request)
-        assert server.next_event().headers[1:] == [(name.encode(), value.strip(" \t").encode())]
+        added = server.next_event().headers[len(origin.default_headers) :]
+        assert added == [(name.encode(), value.strip(" \t").encode())]
         assert server.trailing_data[0] == b""
 
 
 @seeded
 @given(chunks, cuts)
 def test_chunks_are_restored(parts, sizes):
-    scanner = Chunks()
-    for piece in in_pieces(CHUNKED + b"".join(map(chunk, parts)) + LAST_CHUNK, sizes):
-        scanner.scan(piece)
-    assert [each for piece in in_pieces(b"".join(parts), sizes) for each in scanner.regroup(piece, MAX_BODY)] == parts
+    for data in framings(parts):
+        builder = ReplyBuilder(HttpSettings(), is_streamed=True)
+        assert read_reply(data, sizes, builder=builder).body == b""
+        assert list(builder.pieces()) == (parts if data.startswith(CHUNKED) or not parts else [b"".join(parts)])
 
 
 @seeded
@@ -239,5 +243,5 @@ def test_a_target_is_refused_or_can_be_sent(urls):
                 continue
             assert target.addresses or target.finder
             if http:
-                defaults = default_headers("h:1", HttpSettings(authority=target.authority), has_tls=False)
-                encode_request(HttpMessage("GET", "v2"), defaults.values(), base_path)
+                settings = HttpSettings(base_path=base_path, authority=target.authority)
+                encode_request(Origin("h:1", settings, None).request_for(HttpMessage("GET", "v2"), ()))

@@ -18,7 +18,7 @@ from resilient_infer._protocols.messages import PredictionResponse
 
 from ..support.certificates import Authority, tls_front
 from ..support.waiting import PATIENCE
-from .wire import raw_grpc, raw_http, refusing, response
+from .wire import CHUNKED, LAST_CHUNK, chunk, raw_grpc, raw_http, refusing, response
 
 X = {"X": [7]}
 
@@ -130,6 +130,41 @@ def test_an_auth_flow_may_answer_a_challenge(native):
         assert native(address, "kserve-v1", auth=httpx.DigestAuth("user", "word")).predict("m", [1]).json() == [1]
         native(address, "kserve-v1", auth=("user", "word")).predict("m", [1])
     assert [request.headers.get("authorization", "")[:6] for request in requests] == ["", "Digest", "Basic "]
+
+
+@pytest.mark.parametrize("is_at_replica", [False, True])
+def test_an_auth_flow_may_fetch_a_token_before_a_stream(native, is_at_replica):
+    class Fetching(httpx.Auth):
+        def auth_flow(self, request):
+            reply = yield httpx.Request("GET", f"http://{address if is_at_replica else issuer}/token")
+            request.headers["authorization"] = reply.text
+            yield request
+
+    def answer(request):
+        if request.path == "/token":
+            return response(200, b"secret")
+        return CHUNKED + chunk(request.headers["authorization"].encode()) + chunk(b"2") + LAST_CHUNK
+
+    with raw_http(answer) as (address, _), raw_http(answer) as (issuer, _):
+        stream = native(address, "torchserve-http", auth=Fetching()).stream("m", b"", timeout=PATIENCE)
+        assert [item.content for item in stream] == [b"secret", b"2"]
+
+
+@pytest.mark.parametrize(("needs_body", "items"), [(False, [b"2", b"2"]), (True, [b"22"])])
+def test_a_stream_that_an_auth_flow_rejects_is_not_delivered(native, needs_body, items):
+    class Choosy(httpx.Auth):
+        requires_response_body = needs_body
+
+        def auth_flow(self, request):
+            if "x-signed" not in (yield request).headers:
+                yield request
+
+    def answer(request):
+        return CHUNKED + chunk(b"%d" % len(requests)) * 2 + LAST_CHUNK
+
+    with raw_http(answer) as (address, requests):
+        stream = native(address, "torchserve-http", auth=Choosy()).stream("m", b"", timeout=PATIENCE)
+        assert [item.content for item in stream] == items
 
 
 def test_a_source_of_tokens_that_is_down_is_not_held_against_the_replica(native):

@@ -1,4 +1,4 @@
-"""Every HTTP transport gives the same `Reply` for the same event on the wire."""
+"""The same event on the wire gives the same `Reply`, blocking or on asyncio, and with an auth flow or without."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,15 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
 
 from resilient_infer._core.terms import Route
 from resilient_infer._transport.http import HttpTransport
+from resilient_infer._transport.http_auth import AuthTransport
 from resilient_infer._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings
-from resilient_infer._transport.httpx_links import HttpxTransport
 
 from ..support.certificates import Authority, tls_front
 from ..support.native_clients import background_loop
@@ -21,11 +22,12 @@ from ..support.waiting import PATIENCE, wait_until
 from .wire import CHUNKED, LAST_CHUNK, chunk, raw_http, refusing, response
 
 POST = HttpMessage("POST", "a/b?c=d", b"question")
-LIBRARIES = {
-    "socket": (HttpTransport, False),
-    "socket asyncio": (HttpTransport, True),
-    "httpx": (HttpxTransport, False),
-    "httpx asyncio": (HttpxTransport, True),
+WITH_AUTH = partial(AuthTransport, auth=("user", "word"), proxy=None)
+KINDS = {
+    "blocking": (HttpTransport, False),
+    "asyncio": (HttpTransport, True),
+    "blocking with auth": (WITH_AUTH, False),
+    "asyncio with auth": (WITH_AUTH, True),
 }
 
 
@@ -63,9 +65,9 @@ class Caller:
         return self._run and self._run(closed)
 
 
-@pytest.fixture(params=LIBRARIES)
+@pytest.fixture(params=KINDS)
 def connect(request):
-    kind, is_async = LIBRARIES[request.param]
+    kind, is_async = KINDS[request.param]
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(background_loop()) if is_async else None
 
@@ -73,7 +75,6 @@ def connect(request):
             transport = kind(HttpSettings(**settings), tls and (lambda: tls))
             return stack.enter_context(contextlib.closing(Caller(transport, Route(address, must_vet=must_vet), run)))
 
-        connect.library = request.param
         yield connect
 
 
@@ -170,11 +171,11 @@ def test_cancelling_closes_the_socket(connect, is_reused):
         assert call(HttpMessage("GET", "a")).status == "OK"
 
 
-@pytest.mark.parametrize("is_wary", [False, True])
-def test_the_caller_hears_once_that_its_request_has_left(connect, is_wary):
+@pytest.mark.parametrize("must_vet", [False, True])
+def test_the_caller_hears_once_that_its_request_has_left(connect, must_vet):
     told = []
     with raw_http(lambda _: response()) as (address, _):
-        assert connect(address, is_wary=is_wary)(sent=lambda: told.append(1)).status == "OK"
+        assert connect(address, must_vet=must_vet)(sent=lambda: told.append(1)).status == "OK"
     assert told == [1]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import gzip
 import itertools
 import threading
 from codecs import BOM_UTF8 as BOM
@@ -11,7 +12,6 @@ import pytest
 from resilient_infer import CancelToken, Client, InferenceError, Reason
 from resilient_infer._protocols.messages import ModelStreamInferResponse, PredictionResponse
 from resilient_infer._runtime import bodies
-from resilient_infer._transport.http_chunks import Chunks
 
 from ..support.waiting import PATIENCE, all_leftovers, our_threads, wait_until
 from .wire import CHUNKED, LAST_CHUNK, chunk, raw_grpc, raw_http, refusing, response
@@ -54,24 +54,28 @@ def endless(request):
         yield (address if request.param == "v2-grpc" else http_address, request.param), left
 
 
-@pytest.mark.parametrize("step", [1, 2, 7, 1000])
-def test_chunks_are_restored_however_they_are_read(step):
-    sent = [b"a", b"\r\n0\r\n\r\n", b"b" * 300]
-    wire = (
-        b"HTTP/1.1 100 Continue\r\n\r\n" + CHUNKED + b"1;note=x\r\na\r\n" + chunk(sent[1]) + chunk(sent[2]) + LAST_CHUNK
-    )
-    chunks, body = Chunks(), b"".join(sent)
-    for start in range(0, len(wire), step):
-        chunks.scan(wire[start : start + step])
-    assert [each for start in range(0, len(body), step) for each in chunks.regroup(body[start : start + step])] == sent
-
-
 def test_each_chunk_is_one_item_on_new_and_reused_sockets(native):
     sent = [b"a", b"b" * 200_000, b"c", *(b"%d" % number * 999 for number in range(300))]
     with raw_http(lambda _: CHUNKED + b"".join(map(chunk, sent)) + LAST_CHUNK) as (address, requests):
         client = native(address, protocol="torchserve-http")
         assert contents(client.stream("m", b"")) == contents(client.stream("m", b"")) == sent
     assert requests[0].socket is requests[1].socket
+
+
+def test_the_chunks_before_a_malformed_one_are_delivered(native):
+    with raw_http(lambda _: CHUNKED + chunk(b"1") + chunk(b"2") + b"zz\r\n") as (address, _):
+        got, error = until_error(native(address, protocol="torchserve-http").stream("m", b""))
+    assert (contents(got), "malformed chunk" in str(error)) == ([b"1", b"2"], True)
+
+
+def test_a_compressed_stream_is_read_and_must_be_whole(native):
+    whole = gzip.compress(b"data: 1\n\ndata: 2\n\n")
+    bodies = [whole, whole[:-4]]
+    with raw_http(lambda _: response(200, bodies.pop(0), Content_Encoding="gzip")) as (address, _):
+        client = native(address, protocol="v2-http")
+        assert contents(client.stream("m", {})) == [b"1", b"2"]
+        got, error = until_error(client.stream("m", {}))
+    assert (contents(got), "Incomplete gzip" in str(error)) == ([b"1", b"2"], True)
 
 
 @pytest.mark.parametrize("step", [1, 1000])

@@ -11,6 +11,7 @@ from random import Random
 
 import anyio
 import grpc.aio
+import httpx
 import pytest
 import tenacity
 
@@ -218,6 +219,10 @@ def test_nothing_is_left_of_a_call_wherever_it_is_cancelled(kind, way, events, m
 def test_a_cancel_that_anyio_swallows_still_ends_the_call(replicas, monkeypatch):
     connect = anyio.connect_tcp
 
+    class Fetching(httpx.Auth):
+        def auth_flow(self, request):
+            yield httpx.Request("GET", f"http://{issuer[0].http_address}/token")
+
     async def swallowing(*args, **options):
         stream = await connect(*args, **options)
         calls[0].cancel()
@@ -232,7 +237,6 @@ def test_a_cancel_that_anyio_swallows_still_ends_the_call(replicas, monkeypatch)
 
     calls = []
     monkeypatch.setattr(anyio, "connect_tcp", swallowing)
-    with Fleet(replicas) as fleet:
-        for replica in fleet:
-            replica.freeze()
-        asyncio.run(main(kinds.new("AsyncClient v2-http", fleet.http_url)))
+    with Fleet(replicas) as fleet, Fleet(1) as issuer:
+        issuer[0].freeze()
+        asyncio.run(main(kinds.new("AsyncClient v2-http", fleet.http_url, auth=Fetching())))

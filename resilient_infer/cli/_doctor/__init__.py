@@ -8,9 +8,9 @@ import json
 import time
 
 from ..._native.headers import checked
+from ..._native.http_options import HttpOptions
 from ..._native.sessions import open_session
 from ..._native.tls import Tls
-from ..._transport.httpx_links import HttpxOptions
 from ...discovery._target import parse_url
 from . import report, survey
 from .advice import advise
@@ -54,5 +54,5 @@ def _prepare(options: argparse.Namespace) -> Exam:
     given = Tls(ca=options.ca, certificate=options.cert, key=options.key, server_name=options.server_name)
     uses_tls = options.tls or given != Tls() or parse_url(target, http=not protocol.endswith("grpc")).tls
     tls = given if uses_tls else None
-    session, codec = open_session(target, protocol, None, tls or False, None, None, HttpxOptions())
+    session, codec = open_session(target, protocol, None, tls or False, None, None, HttpOptions())
     return Exam(session, codec, tls, headers, options.model or "", options.timeout)

@@ -12,8 +12,8 @@ import aiohttp
 from ..._core.terms import Ending
 from ..._records import Reason
 from ..._transport.base import Reply
+from ..._transport.http_exchange import BadBody, BadReply
 from ..._transport.http_terms import BROKEN, TIMED_OUT
-from ..._transport.http_wire import BadBody, BadReply
 
 _WHILE_CONNECTING: tuple[tuple[type[OSError], Any], ...] = (
     (ssl.SSLCertVerificationError, aiohttp.ClientConnectorCertificateError),

@@ -1,0 +1,177 @@
+"""Runs exchanges on an asyncio socket, one after another."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from typing import Any, cast
+
+from .. import _forks
+from .base import Reply
+from .http_exchange import PIECE, Exchange
+from .http_reply import ReplyBuilder
+from .http_socket import is_readable
+from .http_terms import MAX_ERROR_BODY, Sent, TooLarge
+
+WRITE_SIZE = 1024 * 1024  # a transport copies what the socket does not take at once, so it gets little at a time
+
+
+class ReadToTheEnd(socket.socket):
+    """When a write fails, asyncio drops what is unread, such as the refusal that a server sent before it hung up.
+
+    So here that write is first put off for a few turns of the loop, each of which reads. uvloop calls neither method.
+    """
+
+    _turns_left = MAX_ERROR_BODY // PIECE
+
+    def send(self, *args: Any) -> int:
+        try:
+            return super().send(*args)
+        except ConnectionError as error:
+            raise self._put_off(error) from None
+
+    def sendmsg(self, *args: Any) -> int:
+        try:
+            return super().sendmsg(*args)
+        except ConnectionError as error:
+            raise self._put_off(error) from None
+
+    def _put_off(self, error: OSError) -> OSError:
+        self._turns_left -= 1
+        return error if self._turns_left < 0 else BlockingIOError()
+
+
+class AsyncSocket(asyncio.BufferedProtocol):
+    """It closes itself when an exchange leaves it unfit for another."""
+
+    def __init__(self) -> None:
+        self._transport: asyncio.Transport | None = None
+        self._exchange: Exchange | None = None
+        self._builder: ReplyBuilder | None = None
+        self._ending: Reply | Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._unsent: bytes | memoryview = b""
+        self._sent: Sent | None = None
+        self._is_sent = self._is_writing_paused = self._is_reading_paused = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
+
+    def fileno(self) -> int:
+        return -1 if self._transport is None else int(self._transport.get_extra_info("socket").fileno())
+
+    def is_alive(self) -> bool:
+        if self._transport is None or self._transport.is_closing():
+            return False
+        return not is_readable(self._transport.get_extra_info("socket"))  # a busy loop may not have seen the close
+
+    def begin(self, exchange: Exchange, builder: ReplyBuilder | None = None, sent: Sent | None = None) -> None:
+        if self._transport is None:
+            raise ConnectionResetError("the server closed the connection before the request")
+        self._exchange, self._builder, self._sent, self._is_sent = exchange, builder, sent, False
+        self._write()
+
+    async def step(self) -> Reply | None:
+        """Waits for the reply, or returns None once a streamed one has pieces. Raises what has ended the exchange."""
+        if self._ending is None and not (self._builder is not None and self._builder.has_pieces):
+            if self._is_reading_paused and self._transport is not None:
+                self._is_reading_paused = False
+                self._transport.resume_reading()
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        ending, self._ending = self._ending, None
+        if isinstance(ending, Exception):
+            raise ending
+        return ending
+
+    def close(self) -> None:
+        transport, self._transport = self._transport, None
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self._end(ConnectionAbortedError("the connection was closed"))
+            if transport is not None:
+                transport.abort()
+
+    def _end(self, ending: Reply | Exception) -> None:
+        if self._exchange is not None:
+            self._exchange = self._builder = self._sent = None
+            self._ending, self._unsent = ending, b""
+            self._wake()
+
+    def _wake(self) -> bool:
+        waiter, self._waiter = self._waiter, None
+        if waiter is None or waiter.done():
+            return False
+        waiter.set_result(None)
+        return True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)  # so writing is paused for just as long as anything is unwritten
+        _forks.sockets.add(self)
+
+    def pause_writing(self) -> None:
+        self._is_writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_writing_paused = False
+        self._write()
+
+    def _write(self) -> None:
+        exchange, transport = self._exchange, self._transport
+        if exchange is None or transport is None:
+            return
+        while not (self._is_writing_paused or transport.is_closing()):
+            try:
+                unsent = self._unsent or exchange.outgoing()
+            except OSError as error:  # from TLS
+                self._end(error)
+                self.close()
+                return
+            if not unsent:
+                self._is_sent = not exchange.has_more
+                if self._is_sent and (sent := self._sent) is not None:
+                    self._sent = None
+                    sent()
+                return
+            self._unsent = memoryview(unsent)[WRITE_SIZE:] if len(unsent) > WRITE_SIZE else b""
+            transport.write(memoryview(unsent)[:WRITE_SIZE])
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return memoryview(bytearray(1)) if self._exchange is None else self._exchange.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._exchange is None:  # nobody asked for this
+            self.close()
+        elif nbytes:
+            self._read(self._exchange, nbytes)
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        if exc is not None:
+            self._end(exc)
+        elif self._exchange is not None:
+            self._read(self._exchange, 0)
+
+    def _read(self, exchange: Exchange, count: int) -> None:
+        try:
+            reply = exchange.received(count)
+        except (OSError, TooLarge, MemoryError) as error:
+            self._end(error)
+            self.close()
+            return
+        if reply is not None:
+            is_reusable = exchange.is_reusable and self._is_sent and not self._unsent
+            self._end(reply)
+            if not is_reusable:
+                self.close()
+            return
+        self._write()
+        # While the reader is still busy with earlier pieces, the kernel's flow control is left to hold the server back.
+        if self._builder is not None and self._builder.has_pieces and not self._wake() and self._transport is not None:
+            self._is_reading_paused = True
+            self._transport.pause_reading()
