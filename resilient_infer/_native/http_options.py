@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import importlib.util
 import ssl
 from dataclasses import dataclass
@@ -13,8 +12,10 @@ import certifi
 import httpx
 
 from .._transport.http_terms import Proxy, header_value
+from .._transport.tls import TlsConfig, build_context, follow
 
 _PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+_PROXY_TLS = TlsConfig(authorities=certifi.where(), trusts_system=True, factory=ssl.create_default_context)  # as httpx
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,5 @@ class HttpOptions:
         headers = [(name.decode(), header_value(name.decode(), value)) for name, value in given.headers.raw]
         if login is not None:
             headers.append(("Proxy-Authorization", b"Basic " + base64.b64encode(b":".join(login))))
-        tls = (given.ssl_context or _context_for_proxies()) if url.scheme == "https" else None
+        tls = (given.ssl_context or follow(_PROXY_TLS, build_context)()) if url.scheme == "https" else None
         return Proxy(address, tls=tls, headers=tuple(headers))
-
-
-@functools.cache
-def _context_for_proxies() -> ssl.SSLContext:
-    """As in httpx, it trusts both the system's authorities and certifi's."""
-    context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())
-    return context

@@ -16,6 +16,7 @@ from .._transport.grpc import GrpcTransport, TlsFiles, uses_proxy
 from .._transport.http import HttpTransport
 from .._transport.http_auth import AuthTransport
 from .._transport.http_terms import HttpSettings
+from .._transport.tls import build_context, follow
 from ..discovery._dns import DnsName
 from ..discovery._target import Destination, Target, Url, parse_url
 from ..policy import Policy
@@ -23,7 +24,7 @@ from .codec import Codec
 from .connections import Keys, NativeTransport
 from .http_options import HttpOptions
 from .payloads import KServeV1Codec, TorchServeGrpcCodec, TorchServeHttpCodec
-from .tls import Tls, contexts
+from .tls import Tls
 from .v2_grpc import V2GrpcCodec
 from .v2_http import V2HttpCodec
 
@@ -111,8 +112,9 @@ def _http(destination: Destination, security: object, options: HttpOptions, ping
     )
     context: Callable[[], ssl.SSLContext] | None = None
     if isinstance(security, Tls):
-        context = contexts(security._paths(), options.http2)
-        settings = replace(settings, server_name=security.server_name, tls_identity=security._paths())
+        config = security._for_http(options.alpn)
+        context = follow(config, build_context)
+        settings = replace(settings, server_name=security.server_name, tls_identity=config)
     elif isinstance(security, ssl.SSLContext):
         context, settings = lambda: security, replace(settings, tls_identity=security)
     elif security is not None:

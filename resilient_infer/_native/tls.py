@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import ssl
 from dataclasses import dataclass
 
 import httpx
 
-from .._transport.tls import MAX_IDENTITIES, Rotating, load_authorities, load_identity
+from .._transport.tls import TlsConfig
 
 Path = str | os.PathLike[str]
 
@@ -38,19 +36,8 @@ class Tls:
         ca, key, certificate = (path and os.path.abspath(path) for path in (self.ca, self.key, self.certificate))
         return ca or None, key or None, certificate or None
 
-
-@functools.lru_cache(MAX_IDENTITIES)
-def contexts(paths: tuple[str | None, str | None, str | None], http2: bool) -> Rotating[ssl.SSLContext]:
-    """httpx sets a context's protocols as it connects, so clients that differ in `http2` cannot share one."""
-    return Rotating(paths, functools.partial(_context, *paths))
-
-
-def _context(ca: str | None, key: str | None, certificate: str | None) -> ssl.SSLContext:
-    if ca is None:
-        context = httpx.create_ssl_context()
-    else:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        load_authorities(context, ca)
-    if certificate is not None:
-        load_identity(context, certificate, key, password="")  # never a prompt
-    return context
+    def _for_http(self, alpn: tuple[str, ...]) -> TlsConfig:
+        ca, key, certificate = self._paths()
+        # The usual authorities are httpx's: those that SSL_CERT_FILE or SSL_CERT_DIR names, or else certifi's.
+        factory = httpx.create_ssl_context if ca is None else None
+        return TlsConfig(authorities=ca, certificate=certificate, key=key, alpn=alpn, factory=factory)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import ssl
@@ -17,7 +16,7 @@ from urllib.parse import unquote
 import grpc
 
 from .base import Reply
-from .tls import MAX_IDENTITIES, Rotating, load_authorities, load_identity, name_of
+from .tls import Rotating, TlsConfig, build_context, follow, name_of
 from .tls_refusal import find_refusal
 
 FINDING_HOLDS = 1.0  # as long as gRPC may repeat one failure without connecting again
@@ -39,27 +38,27 @@ class Loaded(NamedTuple):
     context: ssl.SSLContext  # with the same certificates
 
 
-@functools.lru_cache(MAX_IDENTITIES)
 def follow_files(files: TlsFiles) -> Rotating[Loaded]:
     if (files.private_key is None) != (files.certificate_chain is None):
         raise ValueError("private_key and certificate_chain must be given together")
-    return Rotating(files, functools.partial(_load, files))
+    authorities, key, certificate = (None if path is None else os.fsdecode(path) for path in files)
+    config = TlsConfig(
+        authorities=authorities,
+        trusts_system=authorities is None,
+        certificate=certificate,
+        key=key,
+        alpn=("h2",),
+        ciphers="DEFAULT:@SECLEVEL=1",  # so as to refuse no key that gRPC accepts
+        attributes=(("check_hostname", False),),  # the context carries no request
+    )
+    return follow(config, _load)
 
 
-def _load(files: TlsFiles) -> Loaded:
+def _load(config: TlsConfig) -> Loaded:
     """gRPC accepts any bytes, and then fails each connection as if the server were down. `ssl` checks them."""
-    credentials = grpc.ssl_channel_credentials(*(None if path is None else Path(path).read_bytes() for path in files))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # it carries no request
-    context.set_ciphers("DEFAULT:@SECLEVEL=1")  # so as to refuse no key that gRPC accepts
-    context.set_alpn_protocols(["h2"])
-    if files.root_certificates is None:
-        context.load_default_certs()
-    else:
-        load_authorities(context, files.root_certificates)
-    if files.certificate_chain is not None:
-        load_identity(context, files.certificate_chain, files.private_key, password="")  # never a prompt
-    return Loaded(credentials, context)
+    paths = config.authorities, config.key, config.certificate
+    contents = [None if path is None else Path(os.fsdecode(path)).read_bytes() for path in paths]
+    return Loaded(grpc.ssl_channel_credentials(*contents), build_context(config))
 
 
 class ChannelTls:

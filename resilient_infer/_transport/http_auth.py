@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import ssl
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -27,6 +26,7 @@ from .http_reply import ReplyBuilder
 from .http_sync import SocketLink
 from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, HttpSettings, Receive, Sent, request_headers, status_code
 from .streamed import Streamed
+from .tls import TlsConfig, build_context, follow
 
 _Outcome = tuple[Reply, httpx.Request | None]  # of one request: its reply, and the flow's next request
 
@@ -48,7 +48,7 @@ class AuthTransport(HttpTransport):
         return super().identity, self._given if isinstance(self._given, Hashable) else id(self._given)
 
     def httpx_options(self, timeout: float | None) -> dict[str, Any]:
-        context = self.tls() if self.tls else _usual_context()
+        context = (self.tls or follow(TlsConfig(factory=httpx.create_ssl_context), build_context))()
         http2 = "h2" in self.settings.alpn
         return {"verify": context, "proxy": self._proxy, "http2": http2, "timeout": timeout, "trust_env": False}
 
@@ -57,11 +57,6 @@ class AuthTransport(HttpTransport):
 
     def _new_async_link(self, origin: Origin) -> _AsyncAuthLink:
         return _AsyncAuthLink(origin, self)
-
-
-@functools.cache
-def _usual_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 class _Rounds:

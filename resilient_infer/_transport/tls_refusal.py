@@ -11,10 +11,16 @@ import socket
 import ssl
 from time import monotonic
 
+from .tls import TlsConfig, build_context
+
 TIME_LIMIT = 1.0  # for two handshakes with a server that has just made one; without an answer the call goes on
 REFUSED = "the server refused the TLS connection, since it needs a client certificate or does not accept this one"
 
 _ABOUT_A_CERTIFICATE = re.compile("CERTIFICATE|UNKNOWN_CA|ACCESS_DENIED|DECRYPT_ERROR|HANDSHAKE_FAILURE")
+# It need not verify the server, since nothing is sent but the handshake.
+_ANONYMOUS_TLS_1_2 = TlsConfig(
+    verifies=False, alpn=("h2", "http/1.1"), attributes=(("maximum_version", ssl.TLSVersion.TLSv1_2),)
+)
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -49,17 +55,9 @@ def find_refusal(address: tuple[str, int], name: str, context: ssl.SSLContext, t
     # Silence proves nothing, unless it is also how this server treats a client without a certificate.
     # TLS 1.2 shows that, since there the server judges within the handshake.
     try:
-        return REFUSED if _is_cut_off(address, name, _anonymous_tls_1_2(), deadline) else None
+        return REFUSED if _is_cut_off(address, name, build_context(_ANONYMOUS_TLS_1_2), deadline) else None
     except OSError:
         return None
-
-
-def _anonymous_tls_1_2() -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # nothing is sent but the handshake
-    context.maximum_version = ssl.TLSVersion.TLSv1_2
-    context.set_alpn_protocols(["h2", "http/1.1"])
-    return context
 
 
 def _is_cut_off(address: tuple[str, int], name: str, context: ssl.SSLContext, deadline: float) -> bool:

@@ -5,47 +5,39 @@ from __future__ import annotations
 import os
 import ssl
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import certifi
 
-from .._transport.tls import MAX_IDENTITIES, Rotating, load_authorities, load_identity, reading_authorities
+from .._transport.tls import Rotating, TlsConfig, build_context, follow
 
 Factory = Callable[..., ssl.SSLContext]
 
-_FILES = ("ca_certs", "certfile", "keyfile")
-_SETTINGS = ("ciphers", "options", "verify_flags")
-
 
 def follow_options(options: Mapping[str, Any], factory: Factory | None, insecure: bool) -> Rotating[ssl.SSLContext]:
-    files = {name: options[name] and os.path.abspath(options[name]) for name in _FILES if name in options}
-    settings = {name: options[name] for name in _SETTINGS if name in options}
-    return _follow(factory, insecure, **files, **settings)
-
-
-@lru_cache(MAX_IDENTITIES)
-def _follow(factory: Factory | None, insecure: bool, **options: Any) -> Rotating[ssl.SSLContext]:
-    return Rotating((options.get(name) or None for name in _FILES), partial(_make_context, options, factory, insecure))
-
-
-def _make_context(options: Mapping[str, Any], factory: Factory | None, insecure: bool) -> ssl.SSLContext:
-    trusted = options.get("ca_certs", certifi.where())
-    make = factory or ssl.create_default_context
-    try:
-        with reading_authorities(trusted):
-            context = make(cafile=trusted)
-    except TypeError:
-        context = make()
-        load_authorities(context, trusted)
     # As in stock, `insecure` skips only the name check. Skipping the rest takes an unverified context.
-    context.check_hostname = not insecure
-    if "certfile" in options:
-        load_identity(context, options["certfile"], options.get("keyfile"))
-    if "ciphers" in options:
-        context.set_ciphers(options["ciphers"])
-    for name in options.keys() & {"options", "verify_flags"}:
-        setattr(context, name, options[name])
+    attributes = {"check_hostname": not insecure}
+    attributes |= {name: options[name] for name in ("options", "verify_flags") if name in options}
+    config = TlsConfig(
+        authorities=_absolute(options.get("ca_certs", certifi.where())),
+        certificate=_absolute(options.get("certfile")),
+        key=_absolute(options.get("keyfile")),
+        may_prompt=True,
+        ciphers=options.get("ciphers"),
+        attributes=tuple(attributes.items()),
+        factory=factory or ssl.create_default_context,
+    )
+    return follow(config, _build_for_any_thread)
+
+
+def _absolute(path: Any) -> str | None:
+    """The process may change its folder before it next connects."""
+    return os.path.abspath(os.fsdecode(path)) if path else None
+
+
+def _build_for_any_thread(config: TlsConfig) -> ssl.SSLContext:
+    context = build_context(config)
     if context.sslsocket_class is not ssl.SSLSocket:  # gevent's sockets belong to one thread
         vars(context).update(sslsocket_class=ssl.SSLSocket, wrap_socket=partial(ssl.SSLContext.wrap_socket, context))
     return context

@@ -29,7 +29,7 @@ PURE = {
 VALUES = {"_records", "policy"}
 BELOW = {
     "_core": VALUES,
-    "discovery": {"_core", "_forks", "_threads"},
+    "discovery": {"_core", "_forks", "_threads", "_transport"},
     "_codec": {"errors", "_records"},
     "_transport": {"_forks", "_codec", "_conditions", "_core", "_threads"},
     "_protocols": {"_core", "_transport", *VALUES},

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 
 from ..._transport.http_terms import socket_path, split_address
+from ..._transport.tls import TlsConfig, build_context
 from ..._transport.tls_refusal import is_refusal
 
 _HTTP_2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
@@ -73,8 +73,5 @@ def _connect(address: str, timeout: float) -> Iterator[socket.socket]:
 
 
 def _secure(sock: socket.socket, server_name: str | None, protocols: list[str]) -> socket.socket:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    # The certificate need not be checked, since nothing private is sent.
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(protocols)
+    context = build_context(TlsConfig(verifies=False, alpn=tuple(protocols)))  # nothing is sent that matters
     return context.wrap_socket(sock, server_hostname=server_name)

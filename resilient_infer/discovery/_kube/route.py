@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import ssl
-import tempfile
 import urllib.request
-from pathlib import Path
 from typing import Any
 
+from ..._transport.tls import BadAuthorities, TlsConfig, build_context
 from .access import Access, Identity
 from .problems import Refusal
 
@@ -30,35 +29,30 @@ class _Context(ssl.SSLContext):
 
 
 def tls_context(access: Access, identity: Identity) -> ssl.SSLContext:
-    # Not create_default_context: from Python 3.13 it rejects the authorities of older clusters, which kubectl accepts.
-    context = _Context(ssl.PROTOCOL_TLS_CLIENT)
-    context.server_name = access.server_name
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if access.is_insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif access.authority:
-        try:
-            context.load_verify_locations(cadata=access.authority.decode("ascii", "ignore"))
-        except (ssl.SSLError, ValueError):
-            raise Refusal(f"the certificate authority of {access.origin} is not a PEM certificate") from None
-    else:
-        context.load_default_certs()
-    if identity.certificate:
-        try:
-            _load_certificate(context, identity)
-        except OSError as error:
-            raise Refusal(
-                f"cannot load the client certificate of {access.origin}, "
-                f"which must be PEM with a matching key that is not encrypted: {error}"
-            ) from None
-    return context
+    def new_context() -> _Context:
+        # From Python 3.13, create_default_context rejects the authorities of older clusters, which kubectl accepts.
+        context = _Context(ssl.PROTOCOL_TLS_CLIENT)
+        context.server_name = access.server_name
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
 
-
-def _load_certificate(context: ssl.SSLContext, identity: Identity) -> None:
-    with tempfile.TemporaryDirectory() as private:  # the ssl module loads keys only from files
-        path = Path(private, "client.pem")
-        path.write_bytes(identity.certificate + b"\n" + identity.key)
-        context.load_cert_chain(path, password="")  # with None, OpenSSL would ask at the terminal
+    config = TlsConfig(
+        authorities=None if access.is_insecure else access.authority or None,
+        trusts_system=not (access.is_insecure or access.authority),
+        verifies=not access.is_insecure,
+        certificate=identity.certificate or None,
+        key=identity.key,
+        factory=new_context,
+    )
+    try:
+        return build_context(config)
+    except BadAuthorities:
+        raise Refusal(f"the certificate authority of {access.origin} is not a PEM certificate") from None
+    except OSError as error:
+        raise Refusal(
+            f"cannot load the client certificate of {access.origin}, "
+            f"which must be PEM with a matching key that is not encrypted: {error}"
+        ) from None
 
 
 def proxy_for(access: Access, scheme: str, host: str) -> str | None:

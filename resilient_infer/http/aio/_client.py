@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
-from ssl import CERT_NONE, SSLContext, create_default_context
+from ssl import SSLContext, create_default_context
 from typing import Any
 
 from tritonclient.http import InferInput, InferRequestedOutput, InferResult
@@ -15,6 +14,7 @@ from ..._core.terms import Ending
 from ..._runtime import dispatch
 from ..._runtime.request import checked_timeout
 from ..._transport.http import HttpSettings
+from ..._transport.tls import TlsConfig, build_context, follow
 from ...discovery._target import Url, parse_url
 from ...policy import Policy
 from .._common import MAX_RESPONSE_SIZE, STOCK_TIMEOUT, HttpClientBase, body_limit, open_session, refuse_web_page
@@ -115,9 +115,5 @@ class InferenceServerClient(HttpClientBase, AsyncClientBase, StockClient):
 _own_post = InferenceServerClient._post  # whatever wraps or replaces it expects the whole body
 
 
-@functools.cache
 def _default_context(verify: bool) -> SSLContext:
-    context = create_default_context()
-    if not verify:
-        context.check_hostname, context.verify_mode = False, CERT_NONE
-    return context
+    return follow(TlsConfig(verifies=verify, factory=create_default_context), build_context)()
