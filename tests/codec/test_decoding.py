@@ -145,3 +145,11 @@ def test_raw_contents_that_belong_to_no_output_are_refused_by_both():
             result = client.infer("m", [])
     with pytest.raises(InferenceError, match="2 raw contents for 1 outputs"):
         result.as_numpy("Y")
+
+
+def test_of_two_outputs_with_one_name_the_drop_ins_give_the_first(readers):
+    output = {"name": "Y", "datatype": "FP32", "shape": [1], "parameters": {"binary_data_size": 4}}
+    readers.document, readers.binary = json.dumps({"outputs": [output, output]}).encode(), TWO.tobytes()
+    assert readers.drop_in().tolist() == [1]
+    with pytest.raises(InferenceError, match="two outputs named"):
+        readers.native()
