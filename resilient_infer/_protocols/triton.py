@@ -34,7 +34,10 @@ _CODES = {"404": "NOT_FOUND", "500": "INTERNAL", "503": "UNAVAILABLE", "400": AN
 _RULES = (
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"has no available versions", NOT_READY),
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"version \d+ is not at ready state", NOT_READY),
-    Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"(version \d+ )?is not found", UNKNOWN_MODEL),
+    # With --model-namespacing, an unloaded model gets these words in place of the two above,
+    Rule(("NOT_FOUND",), f"Identifier of model '{MODEL}' is not found in global map", NOT_READY),
+    # and a model that was never loaded gets INVALID_ARGUMENT.
+    Rule(("NOT_FOUND", "UNAVAILABLE", "INVALID_ARGUMENT"), _UNKNOWN + r"(version \d+ )?is not found", UNKNOWN_MODEL),
     Rule(("UNAVAILABLE",), _STOPPING, NOT_READY),
     Rule(("UNAVAILABLE",), "This protocol is restricted, expecting header", REJECTED),
     Rule(("UNAVAILABLE",), _QUEUE_FULL, BUSY),
@@ -58,8 +61,17 @@ _RULES = (
 
 def classify(spec: CallSpec, reply: Reply) -> Verdict | None:
     """None if the words are not Triton's."""
-    verdict = first_match(_RULES, Reply(_CODES.get(reply.status, reply.status), message=reply.message), spec.model)
+    words = _without_namespace(reply.message, spec.model)
+    verdict = first_match(_RULES, Reply(_CODES.get(reply.status, reply.status), message=words), spec.model)
     return REJECTED if verdict is _REGION_UNKNOWN and not spec.at_home else verdict  # the call named no region
+
+
+def _without_namespace(message: str, model: str) -> str:
+    """With --model-namespacing, Triton names a model as 'REPOSITORY::NAME'."""
+    named = re.match(r"(Request for unknown model: ')([^']*)", message)
+    if named is None or not named[2].endswith(f"::{model}"):
+        return message
+    return named[1] + model + message[named.end() :]
 
 
 def traits(version: str) -> Server:

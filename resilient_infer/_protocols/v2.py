@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import abstractmethod
 from typing import Any
 from urllib.parse import quote
@@ -52,6 +53,10 @@ class _V2(Family):
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         """Empty if the reply is anything else."""
 
+    @abstractmethod
+    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
+        """The name, version and state of each model in the repository index. Empty if the reply is anything else."""
+
     def _identify(self, ask: Ask) -> Server | None:
         reply = ask(self.question(Question.SERVER, ""))
         if self._outcome(reply) in (Outcome.DEADLINE, Outcome.NOT_SENT, Outcome.LOST):
@@ -60,9 +65,20 @@ class _V2(Family):
 
     def _find_model(self, ask: Ask, model: tuple[str, str], health: Reply, server: Server | None) -> Finding:
         is_ready = self._yes_or_no(ask(self.question(Question.MODEL_READY, *model)) if model[0] else health)
-        # Triton is not ready while any model loads. Other servers are, so there it proves nothing.
+        # Only Triton lets us tell a model that is gone from one that is on its way. By default it is not ready
+        # while any model loads. With --strict-readiness=false it is, and then only its index shows the load.
         is_triton = server is not None and server.answers_while_busy
-        return Finding.MISSING if is_ready is False and is_triton and self._yes_or_no(health) else finding(is_ready)
+        if is_ready is False and is_triton and self._yes_or_no(health) and not self._is_on_its_way(ask, *model):
+            return Finding.MISSING
+        return finding(is_ready)
+
+    def _is_on_its_way(self, ask: Ask, name: str, version: str) -> bool:
+        """False if the index is restricted, not routed or slow, so that a call to an unloaded model never hangs."""
+        # The load may have ended since the model was asked about, so READY counts too.
+        return any(
+            listed_name == name and version in ("", listed_version) and state in ("LOADING", "READY")
+            for listed_name, listed_version, state in self._index(ask(self.question(Question.INDEX, "")))
+        )
 
 
 class V2Grpc(_V2, OverGrpc):
@@ -85,6 +101,13 @@ class V2Grpc(_V2, OverGrpc):
         except DecodeError:
             return {}
 
+    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
+        try:
+            index = messages.RepositoryIndexResponse.FromString(reply.body if reply.status == "OK" else b"")
+        except DecodeError:
+            return []
+        return [(row.name, row.version, row.state) for row in index.models]
+
 
 class V2Http(_V2, OverHttp):
     def question(self, question: Question, model: str, version: str = "") -> HttpMessage:
@@ -92,3 +115,9 @@ class V2Http(_V2, OverHttp):
 
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         return http_status.json_object(reply)
+
+    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
+        try:
+            return [(row["name"], row.get("version"), row.get("state")) for row in json.loads(reply.body)]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return []

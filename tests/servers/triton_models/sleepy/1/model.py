@@ -7,6 +7,7 @@ Environment:
   REPLICA_NAME   returned as the output REPLICA
   SLEEPY_LOG     file that gets one "<started|stalled|finished|cancelled> <request id>" line per event
   SLEEPY_LOAD_S  seconds that loading takes
+  SLEEPY_GATE    file; loading goes on for as long as it exists
 """
 
 import json
@@ -31,6 +32,8 @@ def log(event, request):
 class TritonPythonModel:
     def initialize(self, args):
         time.sleep(float(os.environ.get("SLEEPY_LOAD_S", "0")))
+        while os.path.exists(os.environ.get("SLEEPY_GATE", "")):
+            time.sleep(STEP_S)
         self.random = random.Random(os.environ.get("REPLICA_NAME", "") + args["model_instance_name"])
         self.replica = np.array([os.environ.get("REPLICA_NAME", "").encode()], dtype=object)
 
