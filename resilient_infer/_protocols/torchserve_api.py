@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
 from .._core.plans import Question
 from .._core.terms import CallSpec, Finding, Server, Verdict
+from .._records import Outcome
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http import HttpMessage
 from . import http_status, messages, modelmesh, torchserve
-from .base import REJECTED, proven
+from .base import REJECTED, WORKER_DIED, proven
 from .family import Ask, Family, OverGrpc, OverHttp
 
 DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
+
+# TorchServe stops a worker whose reply is over max_response_size or later than responseTimeout, and sending that
+# request again would stop another. It reports this exactly as it does a crash, after which a second try helps. The
+# one sign is the request: it is not resent if it is this many times larger than any that the model has answered.
+OUTSIZED_FACTOR = 2
+SMALL_REQUEST = 1024  # bytes; any model is taken to have answered a request of this size
+_KILLED_FROM_OUTSIDE = ("507", "RESOURCE_EXHAUSTED")  # the statuses for a worker that got SIGKILL
+_KILLED_ITS_WORKER = replace(WORKER_DIED, outcome=Outcome.CALLER_ERROR)
 
 # With "Partial Healthy", some of its models work.
 _HEALTH = {"Healthy": True, "Partial Healthy": True, "Unhealthy": False}
@@ -26,6 +36,19 @@ def prediction_path(model: str, version: str) -> str:
 
 
 class _TorchServe(Family):
+    def __init__(self) -> None:
+        self._largest_answered: dict[str, int] = {}  # the size of a request, for each model
+
+    def classify(self, spec: CallSpec, message: object, reply: Reply) -> Verdict:
+        verdict = super().classify(spec, message, reply)
+        usual_size = self._largest_answered.get(spec.model, SMALL_REQUEST)
+        if verdict.outcome is Outcome.SUCCESS and spec.size > usual_size:
+            self._largest_answered[spec.model] = spec.size
+        is_outsized = spec.size > OUTSIZED_FACTOR * usual_size
+        if is_outsized and verdict.worker_died and reply.status not in _KILLED_FROM_OUTSIDE:
+            return _KILLED_ITS_WORKER
+        return verdict
+
     def _identify(self, ask: Ask) -> Server:
         return torchserve.TRAITS
 
