@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tritonclient._client import InferenceServerClientBase
 
 from ._pickling import PicklesAsSettings
-from ._plugins import PluginHeaders, apply_plugin
+from ._plugins import apply_plugin
 from ._records import Replica
 from ._runtime.session import Session
 
@@ -27,11 +26,9 @@ class ClientBase(PicklesAsSettings, InferenceServerClientBase):
         """A snapshot of every replica. For a DNS name it is empty until the first call."""
         return self._resilient_session.replicas()
 
-    def _headers_for_attempts(self, headers: Mapping[str, Any] | None) -> PluginHeaders:
-        plugin = self._plugin
-        if plugin is not None:
-            self._resilient_session.runtime.probe_headers = partial(apply_plugin, plugin)
-        return PluginHeaders(plugin, headers)
+    def _share_plugin_with_probes(self, host: str | None = None) -> None:
+        runtime = self._resilient_session.runtime_for(host)
+        runtime.probe_headers = partial(apply_plugin, self._plugin, {"Host": host} if host else None)
 
 
 class AsyncClientBase(ClientBase):

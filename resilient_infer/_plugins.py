@@ -8,11 +8,9 @@ from typing import Any
 
 from tritonclient._request import Request
 
-from ._transport.base import Headers
+from ._transport.base import FRESH_FOR, Headers
 
 Plugin = Callable[[Request], object]
-
-FRESH_FOR = 0.1  # a first attempt that had to wait longer than this asks the plugin again
 
 
 def apply_plugin(plugin: Plugin | None, headers: Mapping[str, Any] | None = None) -> Headers:

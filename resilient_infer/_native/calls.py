@@ -17,6 +17,7 @@ from .._failures import native_decoding_error, native_error
 from .._records import Reason
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
+from .._transport.base import host_in
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
@@ -145,8 +146,6 @@ class Calls:
         timeout = checked_timeout("timeout", options.timeout)
         spec.patient = timeout is not None
         own, given, defaults = self._headers, headers.source(options.headers), encoded.headers
-        if own is not tuple:
-            self.session.runtime.probe_headers = own
 
         def for_attempt() -> Any:
             chosen = headers.merge(own(), given())
@@ -155,7 +154,13 @@ class Calls:
                     raise ValueError(f"pass {SEQUENCE_HEADERS[name]}= in place of the header {name}")
             return headers.merge(defaults, chosen) if chosen else defaults
 
-        return Request(spec, encoded.message, for_attempt, timeout)
+        request = Request(spec, encoded.message, for_attempt, timeout)
+        if not self._is_grpc and not (own is tuple and given is tuple):
+            first, request.headers = headers.peek(for_attempt)
+            request.host = host_in(first)
+        if own is not tuple:
+            self.session.runtime_for(request.host).probe_headers = own
+        return request
 
 
 def checked_token(cancel: object) -> CancelToken | None:

@@ -12,11 +12,11 @@ from .._protocols.v2 import V2Grpc
 from .._records import Outcome
 from .._runtime.request import deadline_after, time_until
 from .._transport import grpc_feed
-from .._transport.base import Cancel, Headers, Reply, Transport
+from .._transport.base import Cancel, Headers, Reply, Transport, host_in
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, Sent
 from .._transport.streamed import Streamed
-from .dialects import Choice, Dialects, Step
+from .dialects import Choice, Dialects, ServerKey, Step
 from .headers import checked, merge
 
 Keys: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
@@ -61,12 +61,13 @@ class _Wrapper:
             headers = merge(headers, checked({"authorization": f"Bearer {key}"}))
         if not isinstance(message, Choice):
             return Step(message, headers)
-        if (dialect := self._dialects.get(self._address)) is not None:
+        server = self._address, host_in(headers)
+        if (dialect := self._dialects.get(server)) is not None:
             return _with_headers(headers, message.encoded_for(dialect))
-        return _with_headers(headers, Step(message.question, then=partial(self._learn, message)))
+        return _with_headers(headers, Step(message.question, then=partial(self._learn, server, message)))
 
-    def _learn(self, choice: Choice, answer: Reply) -> Step:
-        return choice.encoded_for(self._dialects.learn(self._address, choice, answer))
+    def _learn(self, server: ServerKey, choice: Choice, answer: Reply) -> Step:
+        return choice.encoded_for(self._dialects.learn(server, choice, answer))
 
     def _noted(self, reply: Reply) -> Reply:
         if reply.status in _SIGNS_OF_CHANGE:

@@ -23,6 +23,9 @@ ANSWER_HOLDS = 60.0
 REFUSAL_HOLDS = 1.0  # a server that is starting, or a token that is stale, soon gives a better answer
 FIRST_KSERVE_WITH_BINARY = (0, 14)
 
+# An address and the Host header, if the caller gives one. Behind an ingress, each Host may be another kind of server.
+ServerKey = tuple[str, str | None]
+
 _UNROUTED = ("404", "UNIMPLEMENTED")
 
 
@@ -86,26 +89,26 @@ class Dialects:
     """Of the replicas of one target. Threads may race, at the cost of a repeated question."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[Dialect, float]] = {}
+        self._known: dict[ServerKey, tuple[Dialect, float]] = {}
 
-    def get(self, address: str) -> Dialect | None:
-        dialect, until = self._known.get(address, (None, 0.0))
+    def get(self, server: ServerKey) -> Dialect | None:
+        dialect, until = self._known.get(server, (None, 0.0))
         if dialect is None or (now := monotonic()) < until:
             return dialect
         if now < until + ANSWER_HOLDS:  # one call asks again, and the others do not wait for that
-            self._known[address] = dialect, now + REFUSAL_HOLDS
+            self._known[server] = dialect, now + REFUSAL_HOLDS
         return None
 
-    def learn(self, address: str, choice: Choice, reply: Reply) -> Dialect:
+    def learn(self, server: ServerKey, choice: Choice, reply: Reply) -> Dialect:
         dialect, now = UNKNOWN, monotonic()
         with contextlib.suppress(Malformed):
             dialect = dialect_of(choice.describe_server(reply))
         holds = ANSWER_HOLDS
         if reply.status not in ("OK", *_UNROUTED):  # a refusal is no sign that the server has changed
-            holds, dialect = REFUSAL_HOLDS, self._known.get(address, (dialect,))[0]
+            holds, dialect = REFUSAL_HOLDS, self._known.get(server, (dialect,))[0]
         fresh = {other: entry for other, entry in self._known.copy().items() if now < entry[1] + ANSWER_HOLDS}
-        self._known = fresh | {address: (dialect, now + holds)}
+        self._known = fresh | {server: (dialect, now + holds)}
         return dialect
 
     def forget(self, address: str) -> None:
-        self._known.pop(address, None)
+        self._known = {server: entry for server, entry in self._known.copy().items() if server[0] != address}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from time import monotonic
 from typing import TypeAlias
 
-from .._transport.base import Headers
+from .._transport.base import FRESH_FOR, Headers
 from .._transport.http_terms import header_value
 
 GivenHeaders: TypeAlias = Mapping[str, str | bytes] | Callable[[], Mapping[str, str | bytes]] | None
@@ -19,6 +20,12 @@ def source(given: GivenHeaders) -> Callable[[], Headers]:
         return lambda: checked(given())
     fixed = checked(given)
     return lambda: fixed
+
+
+def peek(for_attempt: Callable[[], Headers]) -> tuple[Headers, Callable[[], Headers]]:
+    """The headers of a call's first attempt, and a source that gives those next unless they have grown stale."""
+    unused, fresh_until = [first := for_attempt()], monotonic() + FRESH_FOR
+    return first, lambda: unused.pop() if unused and monotonic() < fresh_until else for_attempt()
 
 
 def checked(headers: object) -> Headers:

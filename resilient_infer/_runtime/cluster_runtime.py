@@ -30,8 +30,10 @@ T = TypeVar("T")
 class ClusterRuntime:
     is_inherited = False
 
-    def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol) -> None:
+    def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol, host: str | None) -> None:
         self.target, self.transport, self.protocol = target, transport, protocol
+        self.host = host
+        self.host_header: Headers = () if host is None else (("host", host),)
         self.cluster = Cluster(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
         self.clients: set[object] = set()  # a token for each open client
         self.probe_headers: Callable[[], Headers] = tuple
@@ -53,6 +55,11 @@ class ClusterRuntime:
             pending.clear()
         self._carry_out_all(effects)
         return result
+
+    def headers_for_probe(self) -> Headers:
+        """They name this runtime's service, whichever Host the client's own headers or its plugin give."""
+        others = (each for each in self.probe_headers() if self.host is None or each[0].lower() != "host")
+        return (*others, *self.host_header)
 
     def disown(self) -> None:
         """In the child of a fork. Its lock may be held, and its calls and connections are the parent's."""

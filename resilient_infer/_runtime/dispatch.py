@@ -57,7 +57,7 @@ def background(session: Session, request: Request, done: Callable[[Ending], None
 def restore(runtime: ClusterRuntime, node: Node) -> None:
     session = Session(runtime.target, runtime.transport, runtime.protocol, Policy())
     try:
-        request = Request(CallSpec(Kind.CONTROL), None, runtime.probe_headers, None)
+        request = Request(CallSpec(Kind.CONTROL), None, runtime.headers_for_probe, None, runtime.host)
         plan = _Run(session, request, plans.restore(runtime.cluster, node, monotonic))
         slot = runtime.slot_in_use(node.route) if node.is_fronted else None
         if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
@@ -78,7 +78,7 @@ class _Run:
 
     def __init__(self, session: Session, request: Request, plan: plans.Plan) -> None:
         self._session, self._request, self._plan = session, request, plan
-        self._runtime = session.runtime
+        self._runtime = session.runtime_for(request.host)
         self._deadline = deadline_after(request.timeout)
         self._legs: list[plans.Leg] = []
         self._endings: list[Ending] = []
@@ -87,9 +87,8 @@ class _Run:
 
     @classmethod
     def of(cls, session: Session, request: Request) -> _Run:
-        return cls(
-            session, request, plans.plan_for(session.runtime.cluster, request.spec, session.policy, request, monotonic)
-        )
+        cluster = session.runtime_for(request.host).cluster
+        return cls(session, request, plans.plan_for(cluster, request.spec, session.policy, request, monotonic))
 
     def time_left(self) -> float | None:
         return time_until(self._deadline)
@@ -112,7 +111,7 @@ class _Run:
             return replace(leg.request, spec=leg.spec, timeout=self.time_left(), origin=self._request.origin)
         assert isinstance(leg.request, plans.Question)
         message = self._runtime.protocol.question(leg.request, leg.spec.subject)
-        return Request(leg.spec, message, self._request.headers, self.time_left(), self._request.origin)
+        return replace(self._request, spec=leg.spec, message=message, timeout=self.time_left())
 
     def _read(self, leg: plans.Leg, ending: Ending) -> Ending:
         if isinstance(leg.request, plans.Question) and ending.reason is None and isinstance(ending.reply, Reply):

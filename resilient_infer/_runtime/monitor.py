@@ -120,10 +120,10 @@ class Monitor:
     def _ask(self, probe: Probe) -> ProbeResult:
         runtime = self._runtime
         try:
-            headers = runtime.probe_headers()
+            headers = runtime.headers_for_probe()
         except Exception:  # even a refusal shows that the replica is there
             _log.debug("%s: the plugin raised for a probe", runtime.target.label, exc_info=True)
-            headers = ()
+            headers = runtime.host_header
         model = None if probe.standing is None else (probe.standing.model.name, probe.standing.model.version)
 
         node = probe.node

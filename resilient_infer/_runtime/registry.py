@@ -26,13 +26,15 @@ class Registry:
         self.lock = threading.RLock()
         self._runtimes: dict[Hashable, ClusterRuntime] = {}
 
-    def attach(self, client: object, target: Target, transport: Transport, protocol: ServerProtocol) -> ClusterRuntime:
-        key = (target, transport.identity, type(protocol))
+    def attach(
+        self, client: object, target: Target, transport: Transport, protocol: ServerProtocol, host: str | None = None
+    ) -> ClusterRuntime:
+        key = (target, transport.identity, type(protocol), host)
         with self.lock:
             runtime = self._runtimes.get(key)
             if runtime is None:
                 self._forget_unused()
-                runtime = self._runtimes[key] = ClusterRuntime(target, transport, protocol)
+                runtime = self._runtimes[key] = ClusterRuntime(target, transport, protocol, host)
             runtime.clients.add(client)
         return runtime
 

@@ -27,6 +27,7 @@ class Request:
     message: Any
     headers: Callable[[], Headers]  # called for each attempt, so that tokens can rotate
     timeout: float | None  # for the whole call
+    host: str | None = None  # the Host header, if the caller gives one
     origin: Origin | None = field(default_factory=_telemetry.origin)
 
 

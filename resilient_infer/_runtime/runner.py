@@ -34,7 +34,7 @@ class CallRunner(ABC):
 
     def __init__(self, session: Session, request: Request) -> None:
         self.session, self.request = session, request
-        self.runtime = session.runtime
+        self.runtime = session.runtime if request.host is None else session.runtime_for(request.host)
         self._rejections = 0
         self._deadline = deadline_after(request.timeout)
         self.watch = request.origin and request.origin.watch(self.runtime.target, self.runtime.transport, request.spec)

@@ -13,6 +13,8 @@ from . import registry
 from .cluster_runtime import ClusterRuntime
 
 default_policy = Policy()  # `patch` can replace it
+# Each Host that a client keeps may have a thread and connections, so it lets go of the one that it used longest ago.
+MAX_HOSTS = 256
 
 
 class Cancellable(Protocol):
@@ -29,6 +31,7 @@ class Session:
 
     def _attach(self, target: Target, transport: Transport, protocol: ServerProtocol) -> None:
         self.runners: set[Cancellable] = set()
+        self._by_host: dict[str, ClusterRuntime] = {}  # in the order of their last use
         self._runtime = registry.current.attach(self._token, target, transport, protocol)
         self._registry = registry.current
 
@@ -42,9 +45,28 @@ class Session:
                 self._detach()
         return self._runtime
 
+    def runtime_for(self, host: str | None) -> ClusterRuntime:
+        """An ingress leads each Host header to another service, so each has its own health, budgets and probes."""
+        plain = self.runtime
+        if host is None:
+            return plain
+        with self._registry.lock:
+            runtime = self._by_host.pop(host, None)
+            if runtime is None:
+                runtime = self._registry.attach(self._token, plain.target, plain.transport, plain.protocol, host)
+            self._by_host[host] = runtime
+            if len(self._by_host) > MAX_HOSTS:
+                self._leave(self._by_host.pop(next(iter(self._by_host))))
+        if self.closed:
+            self._leave(runtime)
+        return runtime
+
     def replicas(self) -> tuple[Replica, ...]:
-        runtime = self.runtime
-        return runtime.decide(runtime.cluster.snapshot)
+        """If calls have given Host headers, each replica appears once for each of those, in alphabetical order."""
+        plain = self.runtime
+        with self._registry.lock:
+            runtimes = [self._by_host[host] for host in sorted(self._by_host)] or [plain]
+        return tuple(replica for runtime in runtimes for replica in runtime.decide(runtime.cluster.snapshot))
 
     def close(self) -> None:
         """Cancel this client's calls."""
@@ -55,9 +77,13 @@ class Session:
         self._detach()
 
     def _detach(self) -> None:
-        self._runtime.clients.discard(self._token)
-        if not self._runtime.is_inherited:
-            self._runtime.monitor.client_left()
+        for runtime in (self._runtime, *self._by_host.copy().values()):
+            self._leave(runtime)
+
+    def _leave(self, runtime: ClusterRuntime) -> None:
+        runtime.clients.discard(self._token)
+        if not runtime.is_inherited:
+            runtime.monitor.client_left()
 
     def __del__(self) -> None:
         if hasattr(self, "_runtime"):

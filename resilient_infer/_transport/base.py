@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -11,6 +11,9 @@ from .._core.terms import Route, Wire
 
 # A call to an address that drops packets goes elsewhere only after this. gRPC's own is 20 s, stock HTTP's 60 s.
 CONNECT_TIMEOUT = 5.0
+
+# Headers may hold a token that expires, so a first attempt that had to wait longer than this asks for them again.
+FRESH_FOR = 0.1
 
 Headers = Sequence[tuple[str, Any]]
 
@@ -37,6 +40,14 @@ class Reply:
     is_unsent: bool = False  # this answered a ping, so the request itself never left
     raised: Exception | None = None  # the caller's own code or arguments failed, and nothing was sent
     source: Source | None = None  # where the wire tells
+
+
+def host_in(headers: Iterable[tuple[str, Any]]) -> str | None:
+    """The value of the Host header, by which an ingress chooses a service. Host names ignore case."""
+    for name, value in headers:
+        if name.lower() == "host":
+            return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip().lower()
+    return None
 
 
 Cancel = Callable[[], object]

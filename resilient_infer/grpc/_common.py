@@ -28,7 +28,9 @@ class GrpcClientBase(ClientBase):
         self._client_stub: Any = service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
     def _get_metadata(self, headers: Mapping[str, Any] | None) -> PluginHeaders:
-        return self._headers_for_attempts(headers)
+        if self._plugin is not None:
+            self._share_plugin_with_probes()
+        return PluginHeaders(self._plugin, headers)
 
     def _inference(
         self,

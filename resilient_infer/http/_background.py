@@ -64,7 +64,7 @@ class Backlog:
     def submit(self, request: Request, pending: Pending) -> None:
         with self._changed:
             # A step takes its place in its sequence at once, or a later `infer` could overtake it.
-            if request.spec.sequence is None and (self._queue or self._running >= self._limit()):
+            if request.spec.sequence is None and (self._queue or self._running >= self._limit(request)):
                 self._queue.append((request, pending))
                 return
             self._running += 1
@@ -77,8 +77,9 @@ class Backlog:
             while self._running or self._queue:
                 self._changed.wait(_signals.span())
 
-    def _limit(self) -> int:
-        limit = self._concurrency * max(1, len(self._session.runtime.cluster.roster.addresses))
+    def _limit(self, request: Request) -> int:
+        runtime = self._session.runtime_for(request.host)
+        limit = self._concurrency * max(1, len(runtime.cluster.roster.addresses))
         return min(limit, self._most or limit)
 
     def _start(self, request: Request, pending: Pending) -> None:
@@ -87,7 +88,7 @@ class Backlog:
             ready = []
             with self._changed:
                 self._running -= 1
-                while self._queue and self._running < self._limit():
+                while self._queue and self._running < self._limit(request):
                     self._running += 1
                     ready.append(self._queue.popleft())
                 self._changed.notify_all()

@@ -21,10 +21,11 @@ from .._codec.decoder import DROP_IN
 from .._codec.errors import Malformed
 from .._core.terms import CallSpec, Ending, Kind, SequenceStep
 from .._failures import stock_decoding_error, stock_http_error
+from .._plugins import PluginHeaders
 from .._protocols import triton_http
 from .._runtime.request import Request
 from .._runtime.session import Session
-from .._transport.base import Reply
+from .._transport.base import Reply, host_in
 from .._transport.http import HttpMessage, HttpSettings, HttpTransport
 from .._transport.http_terms import MAX_BODY, header_value, is_web_page, status_code
 from ..discovery._target import Destination
@@ -139,11 +140,16 @@ class HttpClientBase(ClientBase):
         query_params: Mapping[str, Any] | None,
         timeout: float | None = None,
     ) -> Request:
-        source = self._headers_for_attempts(headers)
+        source = PluginHeaders(self._plugin, headers)
         self._validate_headers(dict(source))
         # Check the headers now, since the call may have to wait for a replica before they are sent.
+        host = None
         for name, value in source:
             header_value(name, value)
+            if name.lower() == "host":
+                host = host_in(source)
+        if self._plugin is not None:
+            self._share_plugin_with_probes(host)
         if isinstance(headers, InferenceHeaders):
             spec, attachments = headers.spec, headers.attachments
         else:
@@ -153,7 +159,7 @@ class HttpClientBase(ClientBase):
         if self._verbose:
             print(f"{method} {path}, headers {dict(source)}" + ("" if body is None else f"\n{body!r}"))
         message = HttpMessage(method, path, None if body is None else _as_bytes(body), attachments)
-        return Request(spec, message, source, timeout)
+        return Request(spec, message, source, timeout, host)
 
     def _conclude(self, ending: Ending, library_error: Callable[[Ending], Exception | None]) -> Response:
         reply = ending.reply

@@ -1,4 +1,4 @@
-"""Real nginx in front of one server, over HTTP and gRPC."""
+"""Real nginx in front of one server, over HTTP and gRPC. The host dead.test and the path /dead lead to a 502."""
 
 import contextlib
 import socket
@@ -19,11 +19,22 @@ http {{
         listen {front.http_address};
         location ~ ^(/apart/[^/]+)?/(v2.*) {{ proxy_pass http://{back.http_address}/$2; }}
         location ~ ^/narrow/(.*/infer)$ {{ proxy_pass http://{back.http_address}/$1; }}
+        location /dead/ {{ return 502; }}
         location / {{ return 404; }}
+    }}
+    server {{
+        listen {front.http_address};
+        server_name dead.test;
+        return 502;
     }}
     server {{
         listen {front.address} http2;
         location / {{ grpc_pass {back.address}; }}
+    }}
+    server {{
+        listen {front.address} http2;
+        server_name dead.test;
+        return 502;
     }}
 }}
 """
