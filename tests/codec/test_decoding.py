@@ -1,5 +1,6 @@
 """The drop-ins and the native client read a reply alike, but for the loose forms that stock has always taken."""
 
+import importlib.util
 import json
 
 import numpy as np
@@ -122,10 +123,13 @@ def test_strings_in_json_are_text_only_in_the_drop_ins(readers):
 
 
 def test_bfloat16_has_the_same_dtype_in_json_as_in_binary(readers):
+    native_dtype = (
+        importlib.import_module("ml_dtypes").bfloat16 if importlib.util.find_spec("ml_dtypes") else np.float32
+    )
     for form in ({"data": [1.5, -2]}, {"parameters": {"binary_data_size": 4}, "binary": b"\xc0\x3f\x00\xc0"}):
         readers.reply_with(datatype="BF16", **form)
         assert_equal(readers.drop_in(), np.array([1.5, -2], triton_to_np_dtype("BF16")))
-        assert_equal(readers.native(), np.array([1.5, -2], pytest.importorskip("ml_dtypes").bfloat16))
+        assert_equal(readers.native(), np.array([1.5, -2], native_dtype))
 
 
 def test_an_output_without_data_raises_what_stock_raises(readers):
