@@ -26,8 +26,8 @@ _POLL = 0.002
 generation = 0
 # A child closes its copies of these sockets.
 sockets: WeakSet[_Socket] = WeakSet()
-# Each of these says whether background work is under way that has no thread of its own in which to use `held_off`.
-unfinished: list[Callable[[], bool]] = []
+# Each of these ends background work that has no thread of its own in which to use `held_off`.
+before_fork: list[Callable[[], None]] = []
 
 # The threads that are about to fork.
 _forking: set[int] = set()
@@ -86,13 +86,17 @@ def keep_for_good(inherited: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
-def _before() -> None:
-    thread, deadline = threading.get_ident(), time.monotonic() + MAX_PAUSE
-    _forking.add(thread)
-    while {*_working.copy().values()} - {thread} or any(each() for each in unfinished):
-        if time.monotonic() >= deadline:
-            break
+def pause_while(is_busy: Callable[[], object], at_most: float) -> None:
+    deadline = time.monotonic() + at_most
+    while is_busy() and time.monotonic() < deadline:
         time.sleep(_POLL)
+
+
+def _before() -> None:
+    for end_work in before_fork:
+        end_work()
+    _forking.add(thread := threading.get_ident())
+    pause_while(lambda: {*_working.copy().values()} - {thread}, MAX_PAUSE)
     if "grpc" in sys.modules:
         with contextlib.suppress(OSError):
             _numbers[thread] = [number for number in map(int, os.listdir("/dev/fd")) if _is_socket(number)]

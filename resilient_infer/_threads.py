@@ -6,9 +6,11 @@ up when they are used. Starting a greenlet lets others run, so no thread is star
 
 from __future__ import annotations
 
+import contextvars
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import _forks
@@ -51,7 +53,7 @@ def require_thread(role: str, work: Callable[..., object], *args: Any) -> thread
 
 
 class ElasticPool:
-    """Runs each job at once, on a thread that has finished one lately or on a new one."""
+    """Runs each job at once, in its caller's context, on a thread that has finished one lately or on a new one."""
 
     def __init__(self) -> None:
         self._idle: _forks.PerProcess[list[queue.SimpleQueue[Callable[[], object]]]] = _forks.PerProcess(list)
@@ -62,7 +64,7 @@ class ElasticPool:
         except IndexError:
             inbox = queue.SimpleQueue()
             require_thread("request", self._serve, inbox)
-        inbox.put(job)
+        inbox.put(partial(contextvars.copy_context().run, job))
 
     def _serve(self, inbox: queue.SimpleQueue[Callable[[], object]]) -> None:
         idle = self._idle()

@@ -21,7 +21,8 @@ from ._native.streams import AsyncStream, Stream
 from ._native.tls import Tls
 from ._pickling import PicklesAsSettings
 from ._records import Replica
-from ._runtime import tasks, threads
+from ._runtime.tasks import TaskDriver
+from ._runtime.threads import ThreadDriver
 from .discovery._target import Url
 from .policy import Policy
 
@@ -179,7 +180,7 @@ class Client(_Base):
         self.close()
 
     def _run(self, prepared: Prepared[T], cancel: CancelToken | None) -> T:
-        return prepared.conclude(threads.run(self._session, prepared.request, checked_token(cancel)))
+        return prepared.conclude(ThreadDriver(self._session, prepared.request).run(checked_token(cancel)))
 
 
 class AsyncClient(_Base):
@@ -283,4 +284,4 @@ class AsyncClient(_Base):
         await self.close()
 
     async def _run(self, prepared: Prepared[T]) -> T:
-        return prepared.conclude(await tasks.run(self._session, prepared.request))
+        return prepared.conclude(await TaskDriver(self._session, prepared.request).run())

@@ -10,7 +10,7 @@ import pytest
 import resilient_infer
 
 # A circle that lies wholly within these packages is not reported yet.
-NOT_YET_COVERED = ("resilient_infer._core", "resilient_infer._runtime")
+NOT_YET_COVERED = ("resilient_infer._core",)
 
 
 def modules_under(root):

@@ -27,8 +27,7 @@ class Call(ABC):
     _began = inf
     is_waiting = False
 
-    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
-        """`can_block` says that the driver prefers to sit in an attempt, where it can take no copy."""
+    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float) -> None:
         self.cluster, self.spec, self.policy, self.deadline = cluster, spec, policy, deadline
         self.model = model = cluster.model(spec.model, spec.version)
         self.owner: Any = None  # the driver's own
@@ -38,7 +37,6 @@ class Call(ABC):
         self.history: list[AttemptRecord] = []
         self.reply: object = None  # the failure to show if the call ends without an answer
         self.latency: Latency | None = None
-        self._can_block = can_block
         if spec.kind is Kind.INFER:
             size = size_class(spec.size)
             self.latency = model.latencies.get(size) or model.latencies.setdefault(size, Latency())
@@ -50,6 +48,10 @@ class Call(ABC):
         else:
             self.resendable = spec.kind is not Kind.CONTROL
         cluster.call_began(model)
+
+    @property
+    def may_copy(self) -> bool:
+        return self.resendable and self.cluster.roster.has_peers
 
     def advance(self, now: float) -> Attempt | None:
         """The attempt to send now, if any."""
@@ -64,6 +66,9 @@ class Call(ABC):
         if self.model.membership != self.cluster.roster.changes:
             self.cluster.roster.update(self.model)
         return self._decide(now)
+
+    def commit(self, attempt: Attempt, now: float) -> bool:
+        raise NotImplementedError
 
     def expire(self, now: float) -> None:
         if self.ending is None:
@@ -88,7 +93,6 @@ class Call(ABC):
 
     def attempt_stuck(self, attempt: Attempt, now: float) -> None:
         attempt.stuck = True
-        self._can_block &= not attempt.blocking  # whoever assists it cannot
 
     def _ended(self, winner: Attempt | None, reason: Reason | None, now: float) -> None:  # noqa: B027
         """Release what a subclass holds."""
@@ -102,13 +106,6 @@ class Call(ABC):
             attempt.spared_for = cluster.reprieve(attempt, self.policy)
         if cluster.wire.hears_out_misses and self.deadline < inf and not attempt.spared_for:
             attempt.spared_for, attempt.ends_on_cancel = cluster.reprieve_for_miss(attempt, self.policy), True
-        if self.latency is None:
-            attempt.exclusive = self.spec.kind is Kind.STREAM
-        elif not (attempt.is_trial or self.history):
-            attempt.is_brief = self.latency.is_brief(attempt.ahead)
-        if self._can_block and not (self.live or attempt.spared_for or attempt.exclusive):
-            may_need_copy = self.resendable and cluster.roster.has_peers
-            attempt.exclusive = attempt.blocking = attempt.is_brief or not may_need_copy
         if self.is_waiting:
             cluster.waiters.leave(self)
         cluster.begin(attempt)

@@ -12,7 +12,7 @@ from .routed_call import RoutedCall
 from .terms import CallSpec, Kind
 
 
-def new_call(cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, *, can_block: bool) -> Call:
+def new_call(cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float) -> Call:
     machine: type[Call] = RoutedCall
     if spec.address is not None:
         machine = DirectCall
@@ -22,4 +22,4 @@ def new_call(cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, 
         machine = SequenceCall
     elif spec.at_home or spec.stream is not None or spec.kind is Kind.STREAM:
         machine = PinnedCall
-    return machine(cluster, spec, policy._for_model(spec.model), deadline, can_block)
+    return machine(cluster, spec, policy._for_model(spec.model), deadline)

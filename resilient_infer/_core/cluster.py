@@ -12,7 +12,7 @@ from .._records import Outcome, Replica
 from ..policy import Policy
 from . import picker, rescue
 from .affinity import Affinity
-from .effects import Abort, Assist, Attend, Effect, LookUp, Probe, Wake
+from .effects import Abort, Attend, Effect, LookUp, Probe, Wake
 from .events import LookupFailed
 from .health import Trouble
 from .judge import Judge
@@ -171,6 +171,9 @@ class Cluster:
         if self.waiters:
             self.waiters.nudge(attempt.standing.model)
 
+    def request_sent(self, attempt: Attempt, now: float) -> None:
+        attempt.is_sending = False
+
     def abort(self, attempt: Attempt, now: float) -> None:
         self.effects.append(Abort(attempt))
         self._let_go(attempt, now)
@@ -221,7 +224,7 @@ class Cluster:
             is_safe = server is not None and server.survives_cancel and self.wire.cancel_stops_work
             # A trial runs on, or its replica would never be judged.
             cancel = is_safe and not attempt.is_trial
-        if cancel or attempt.blocking or attempt.latency is None or self.abandoned >= MAX_ABANDONED:
+        if cancel or attempt.latency is None or self.abandoned >= MAX_ABANDONED:
             if attempt.latency is not None and attempt.kind == "first":
                 picker.record_duration(attempt, now - attempt.started)  # or slowness would go unseen
             self.abort(attempt, now)
@@ -295,18 +298,18 @@ class Cluster:
     def _rescue(self, attempt: Attempt, call: Call, now: float) -> None:
         may_copy = attempt.resendable and not attempt.stuck
         is_stuck = may_copy and rescue.is_stuck(attempt, now)
-        if rescue.is_hopeless(attempt, now) or (is_stuck and attempt.exclusive):
+        if rescue.is_hopeless(attempt, now) or (is_stuck and call.spec.address is not None):
             self.abort(attempt, now)
             call.attempt_written_off(attempt, _WRITTEN_OFF, now)
             self.effects.append(Wake(call))
         elif is_stuck:
             call.attempt_stuck(attempt, now)
             self.effects.append(Wake(call))
-        elif attempt.blocking and (attempt.stuck or (may_copy and rescue.has_stalled(attempt, now))):
+        elif attempt.stuck or (may_copy and len(call.live) == 1 and rescue.has_stalled(attempt, now)):
             # It may be only slow, so it is not cut off unless the copy wins. Ticks stand in for its driver's timer.
             if not attempt.stuck:
                 call.attempt_stuck(attempt, now)
-            self.effects.append(Assist(call))
+            self.effects.append(Wake(call))
 
     def snapshot(self, now: float) -> tuple[Replica, ...]:
         return snapshot(self.roster, now)

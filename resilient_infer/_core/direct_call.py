@@ -16,7 +16,6 @@ class DirectCall(Call):
         assert self.spec.address is not None
         node = self.cluster.roster.node(self.spec.address)
         attempt = self._send(node.standing(self.model), "first", now)
-        attempt.exclusive = True
         # The plan can deliver this later, so a frozen replica need not be waited for. But a silence that
         # begins during a load may be the load's own doing.
         attempt.resendable = not self.spec.is_load or node.silent_since <= now

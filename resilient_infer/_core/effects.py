@@ -21,13 +21,6 @@ class Wake:
 
 
 @dataclass(frozen=True, slots=True)
-class Assist:
-    """Advance this call from elsewhere, since its driver is blocked in an attempt."""
-
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
 class Abort:
     """Cancel this attempt on the wire. It is no longer counted."""
 
@@ -54,6 +47,7 @@ class Probe:
     standing: Standing | None  # the model to ask about
     identify: bool
     started: float
+    is_fresh: bool  # send it over a new connection of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,4 +62,4 @@ class Restore:
     node: Node
 
 
-Effect: TypeAlias = Wake | Assist | Abort | Disconnect | Attend | Probe | LookUp | Restore | Event
+Effect: TypeAlias = Wake | Abort | Disconnect | Attend | Probe | LookUp | Restore | Event

@@ -10,10 +10,6 @@ WINDOW = 500  # enough for 25 samples above p95
 SETTLED = 20  # the fewest samples that have a p95
 # Sorting the window costs about 20 us, so it is spread over this many calls.
 REFRESH_EVERY = 32
-READINESS = 0.0003  # what it costs a sync call to be able to take a copy
-BRIEF = 0.010  # beside calls longer than this that is little. Shorter ones pay it only if hedges would save more
-# Calls that are slow only for the line ahead of them count as brief: there is no idle replica to take a copy.
-BRIEF_IN_LINE = 0.2
 
 
 def size_class(size: int) -> int:
@@ -24,14 +20,14 @@ def size_class(size: int) -> int:
 class Latency:
     """Recent durations of one model, for one size of request."""
 
-    __slots__ = ("_recorded", "_samples", "_saving", "quickest", "slow", "usual")
+    __slots__ = ("_recorded", "_samples", "hedge_saving", "quickest", "slow", "usual")
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=WINDOW)
         self._recorded = 0
         self.usual: float | None = None
         self.slow: float | None = None  # longer than this is worth a hedge
-        self._saving = inf  # of hedging, for the average call
+        self.hedge_saving = inf  # of hedging, for the average call
         self.quickest = 0.0
 
     def record(self, duration: float, *, is_queued: bool) -> None:
@@ -52,8 +48,4 @@ class Latency:
             # The slowest in a hundred count for no more than the rest, since they may be only a warm-up.
             longest, with_hedge = ordered[count * 99 // 100], self.slow + self.usual
             helped = ordered[bisect(ordered, with_hedge) :]
-            self._saving = sum(min(each, longest) - with_hedge for each in helped) / count
-
-    def is_brief(self, ahead: int) -> bool:
-        scale, usual = 1 + ahead // 4, self.usual or inf
-        return self._saving < READINESS * scale and usual < BRIEF * scale and usual < BRIEF_IN_LINE
+            self.hedge_saving = sum(min(each, longest) - with_hedge for each in helped) / count

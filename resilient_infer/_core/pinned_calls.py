@@ -29,8 +29,12 @@ class PinnedCall(RoutedCall):
 
     def commit(self, attempt: Attempt, now: float) -> bool:
         """Output of this attempt is about to be delivered, so nothing may repeat it. False if it is too late."""
-        if attempt.finished or attempt.aborted:
+        if attempt not in self.live:
             return False
+        for other in [each for each in self.live if each is not attempt]:
+            self.live.remove(other)
+            self.cluster.drop_loser(other, self.policy.cancel_losers, now)
+        attempt.stuck = False
         self._committed, attempt.resendable = True, False
         return True
 
@@ -92,8 +96,8 @@ class PinnedCall(RoutedCall):
 class SequenceCall(PinnedCall):
     """One step of a sequence. Steps are sent in the order in which they were made."""
 
-    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, can_block: bool) -> None:
-        super().__init__(cluster, spec, policy, deadline, can_block)
+    def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float) -> None:
+        super().__init__(cluster, spec, policy, deadline)
         assert spec.sequence is not None
         self._step = spec.sequence
         self._key = (spec.model, spec.sequence.id)

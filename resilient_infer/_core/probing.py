@@ -92,7 +92,7 @@ class Prober:
         node.probing, node.suspect, node.probed_at = True, False, now
         longer = min(PAUSE_MOST, max(PAUSE_LEAST, 2 * node.probe_pause))
         node.probe_pause = longer * (1 - 0.2 * self._random.random())
-        return Probe(node, _next_model(node, now), node.server is None, now)
+        return Probe(node, _next_model(node, now), node.server is None, now, self._wire.hides_drain)
 
 
 def _pause(node: Node, now: float) -> float:

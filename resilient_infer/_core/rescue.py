@@ -27,7 +27,7 @@ def is_hopeless(attempt: Attempt, now: float) -> bool:
 def is_stuck(attempt: Attempt, now: float) -> bool:
     node, standing = attempt.node, attempt.standing
     if node.silent_since <= now:
-        return any(not attempt.exclusive or _can_take_over(each, now) for each in _heard_from(attempt))
+        return bool(_heard_from(attempt))
     if not any(each is not standing and _can_take_over(each, now) for each in standing.model.standings):
         return False
     usual = attempt.latency.usual if attempt.latency is not None else None
@@ -50,7 +50,9 @@ def is_stuck(attempt: Attempt, now: float) -> bool:
 def has_stalled(attempt: Attempt, now: float) -> bool:
     standing = attempt.standing
     since = max(attempt.started, standing.replied_at)
-    if not (attempt.is_brief and attempt.call and attempt.call.policy.hedging) or now - since < STALLED_LEAST:
+    usual = (attempt.latency and attempt.latency.usual) or 1.0
+    is_quick = usual < min(0.2, 0.01 * (1 + attempt.ahead // 4)) and attempt.kind == "first" and not attempt.is_trial
+    if not (is_quick and attempt.call and attempt.call.policy.hedging) or now - since < STALLED_LEAST:
         return False
     # If every replica has stalled under load, sending it all again would only make that worse.
     others = [each for each in standing.model.standings if each.node.peer is not attempt.node.peer]

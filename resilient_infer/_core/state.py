@@ -172,14 +172,12 @@ class Attempt:
     __slots__ = (
         "aborted",
         "ahead",
-        "blocking",
         "call",
         "ends_on_cancel",
-        "exclusive",
         "expires",
         "finished",
         "handle",
-        "is_brief",
+        "is_sending",
         "is_trial",
         "kind",
         "latency",
@@ -205,9 +203,7 @@ class Attempt:
         self.resendable = call.resendable
         self.ahead = len(standing.node.attempts)
         self.is_trial = (standing.node.health.trouble or standing.health.trouble) is not None
-        self.is_brief = False  # too short to gain from a hedge
-        self.exclusive = False  # it cannot be raced, so a rescue has to abort it first
-        self.blocking = False  # its driver does nothing else until it ends
+        self.is_sending = call.spec.size >= 1 << 20
         self.stuck = False  # presumed lost, though it may still answer
         self.spared_for = 0.0  # how long it runs on when its caller has gone
         self.ends_on_cancel = False  # it is spared only its deadline

@@ -12,7 +12,7 @@ import numpy as np
 from .._codec.errors import Malformed
 from .._codec.tensors import Tensor
 from .._core.terms import SequenceStep
-from .._runtime.bodies import Reader
+from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
 from .content_types import CONTENT_TYPE, PANDAS

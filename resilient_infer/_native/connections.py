@@ -11,11 +11,8 @@ from .._core.terms import CallSpec, Kind, Route, Wire
 from .._protocols.v2 import V2Grpc
 from .._records import Outcome
 from .._runtime.request import deadline_after, time_until
-from .._transport import grpc_feed
-from .._transport.base import Cancel, Headers, Reply, Transport, host_in
-from .._transport.grpc import GrpcMessage
-from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, Sent
-from .._transport.streamed import Streamed
+from .._transport.base import Cancel, Headers, Reply, Sent, Transport, host_in
+from .._transport.http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT
 from .dialects import Choice, Dialects, ServerKey, Step
 from .headers import checked, merge
 
@@ -28,7 +25,6 @@ _SIGNS_OF_CHANGE = (NOT_CONNECTED, BROKEN, "415", "422")
 class NativeTransport:
     def __init__(self, inner: Transport, wire: Wire, keys: Keys | None) -> None:
         self.inner, self.wire, self.keys = inner, wire, keys
-        self.closes_to_cancel = inner.closes_to_cancel
         self.dialects = Dialects()
 
     @property
@@ -101,10 +97,6 @@ def _told(step: Step, sent: Sent | None) -> dict[str, Sent]:
     return {} if sent is None or step.then else {"sent": sent}
 
 
-def _is_grpc_stream(message: Any) -> bool:
-    return isinstance(message, Streamed) and isinstance(message.request, GrpcMessage)
-
-
 class _Connection(_Wrapper):
     @property
     def is_torn(self) -> bool:
@@ -120,8 +112,6 @@ class _Connection(_Wrapper):
     ) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
-            if _is_grpc_stream(step.message):
-                return grpc_feed.read(self._inner, step.message, step.headers, offer)
             reply = self._inner.call(step.message, step.headers, time_until(deadline), offer, **_told(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step
@@ -186,8 +176,6 @@ class _AsyncConnection(_Wrapper):
     async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
-            if _is_grpc_stream(step.message):
-                return await grpc_feed.read_async(self._inner, step.message, step.headers)
             reply = await self._inner.call(step.message, step.headers, time_until(deadline), **_told(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step

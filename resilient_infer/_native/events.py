@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from .._codec.errors import Malformed
 from .._protocols.error_bodies import is_only_an_error
-from .._runtime.bodies import Reader
+from .._runtime.body import Reader
 from .._transport.base import Reply
 from .._transport.http_terms import BROKEN, MAX_BODY
 

@@ -10,7 +10,7 @@ import httpx
 
 from .._protocols.messages import TORCHSERVE_SERVICE, PredictionResponse, PredictionsRequest
 from .._protocols.torchserve_api import prediction_path
-from .._runtime.bodies import Reader
+from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import HttpMessage

@@ -13,7 +13,7 @@ from .._codec.v2_grpc import Raw, raw_positions, read_output, split_response
 from .._protocols import messages, triton_streams
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
-from .._runtime.bodies import Reader
+from .._runtime.body import Reader
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import v2_grpc_messages

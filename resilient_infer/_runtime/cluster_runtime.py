@@ -1,51 +1,57 @@
-"""One target in one process: the core's state, the lock that guards it, and the connections."""
+"""One target in one process: the core's state, the lock that guards it, and the parts that carry out its effects."""
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from time import monotonic
 from typing import Any, TypeVar
 
 from .. import _telemetry
+from .._core.call import Call
 from .._core.cluster import Cluster
-from .._core.effects import Abort, Assist, Attend, Disconnect, Effect, LookUp, Probe, Restore, Wake
-from .._core.terms import Route
+from .._core.effects import Abort, Attend, Disconnect, Effect, LookUp, Probe, Restore, Wake
+from .._core.state import Attempt
+from .._core.terms import Listing
 from .._forks import InheritedError
 from .._protocols.base import ServerProtocol
 from .._transport.base import Headers, Transport
 from ..discovery._target import Target
 from ..events import _publish
+from .connections import Connections
 from .event_log import EventLog
 from .lookups import Lookups
-from .loop_pool import LoopPool
 from .monitor import Monitor
-from .pool import Pool, Slot
+from .prober import Prober
 
 T = TypeVar("T")
 
 
 class ClusterRuntime:
-    is_inherited = False
+    is_inherited = False  # in the child of a fork, where its lock may be held and its calls are the parent's
+    restore: Callable[[Restore], object]  # set with the first plan, before which no replica can be owed anything
 
     def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol, host: str | None) -> None:
         self.target, self.transport, self.protocol = target, transport, protocol
         self.host = host
-        self.host_header: Headers = () if host is None else (("host", host),)
+        self._host_header: Headers = () if host is None else (("host", host),)
         self.cluster = Cluster(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
         self.clients: set[object] = set()  # a token for each open client
+        self.started: dict[Attempt, Call] = {}  # the attempts of threads that no thread waits inside
         self.probe_headers: Callable[[], Headers] = tuple
         self.event_log = EventLog(target.label)
-        self.monitor = Monitor(self)
-        self.lookups = Lookups(self)
-        self.pool = Pool(transport.connect, self.monitor.close_soon)
-        self._loop_pools: dict[asyncio.AbstractEventLoop, LoopPool] = {}
+        self.monitor = Monitor(target.label, self)
+        self.connections = Connections(transport, self.monitor.close_soon)
+        self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.cluster.probed))
+        self.lookups = Lookups(target, partial(self.decide, self.cluster.snapshot), self._looked_up)
         self._lock = threading.Lock()
 
     def decide(self, decision: Callable[..., T], *args: Any) -> T:
         """Run `decision(*args, now)` under the lock, and then carry out what it asked for."""
+        if self.is_inherited:
+            raise InheritedError
         pending = self.cluster.effects
         with self._lock:
             result = decision(*args, monotonic())
@@ -56,18 +62,22 @@ class ClusterRuntime:
         self._carry_out_all(effects)
         return result
 
+    def abort(self, attempt: Attempt) -> None:
+        """End an attempt that the core would let run on."""
+        self.decide(self._abort, attempt)
+
+    def _abort(self, attempt: Attempt, now: float) -> None:
+        if not (attempt.finished or attempt.aborted):
+            self.cluster.abort(attempt, now)
+
     def headers_for_probe(self) -> Headers:
         """They name this runtime's service, whichever Host the client's own headers or its plugin give."""
         others = (each for each in self.probe_headers() if self.host is None or each[0].lower() != "host")
-        return (*others, *self.host_header)
+        return (*others, *self._host_header)
 
-    def disown(self) -> None:
-        """In the child of a fork. Its lock may be held, and its calls and connections are the parent's."""
-
-        def refuse(*_: object) -> None:
-            raise InheritedError
-
-        vars(self).update(decide=refuse, is_inherited=True)
+    def _looked_up(self, listing: Listing) -> None:
+        failure = self.transport.unreachable(listing.problem) if listing.problem else None
+        self.decide(self.cluster.looked_up, listing, failure)
 
     def _carry_out_all(self, effects: list[Effect]) -> None:
         interruption = None
@@ -83,9 +93,6 @@ class ClusterRuntime:
         if isinstance(effect, Wake):
             if (runner := effect.call.owner) is not None:
                 runner.wake()
-        elif isinstance(effect, Assist):
-            if (runner := effect.call.owner) is not None:
-                runner.assist()
         elif isinstance(effect, Abort):
             if (watch := effect.attempt.watch) is not None:  # the transport may never report it
                 watch.ended(effect.attempt, None, None)
@@ -93,13 +100,13 @@ class ClusterRuntime:
             if (abort := effect.attempt.handle) is not None:
                 abort()
         elif isinstance(effect, Disconnect):
-            self.disconnect(effect.route)
+            self.connections.disconnect(effect.route)
         elif isinstance(effect, Attend):
             self.monitor.attend()
         elif isinstance(effect, Probe):
-            self.monitor.probe(effect)
+            self.prober.start(effect, self.headers_for_probe, self._host_header)
         elif isinstance(effect, Restore):
-            self.monitor.restore(effect.node)
+            self.restore(effect)
         elif isinstance(effect, LookUp):
             self.lookups.refresh()
         else:
@@ -107,28 +114,24 @@ class ClusterRuntime:
             _telemetry.count(effect)
             _publish(effect)
 
-    def loop_pool(self) -> LoopPool:
-        loop = asyncio.get_running_loop()
-        pool = self._loop_pools.get(loop)
-        if pool is None:
-            for other in list(self._loop_pools):
-                if other.is_closed():
-                    self._forget_loop(other)
-            pool = self._loop_pools[loop] = LoopPool(self.transport, self._forget_loop)
-        return pool
+    # For the monitor
 
-    def _forget_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop_pools.pop(loop, None)
+    def tick(self) -> bool:
+        is_active = self.decide(self.cluster.tick)
+        self.event_log.catch_up(monotonic(), is_last_chance=not is_active)
+        if not is_active and self.transport.wire.hides_drain:  # idle sockets would keep a stopping server waiting
+            self.connections.disconnect(but=self.decide(lambda now: self.cluster.roster.kept_route()))
+        return is_active
 
-    def _pools(self) -> list[Pool[Any]]:
-        return [self.pool, *self._loop_pools.copy().values()]
+    def release(self) -> None:
+        self.connections.disconnect()
+        self.probe_headers = tuple
+        self.lookups.stop()
 
-    def slot_in_use(self, route: Route) -> Slot[Any] | None:
-        """Each pool has its own connection for a lane, and only the one that calls use tells of their server."""
-        pools = [pool for pool in self._pools() if not isinstance(pool, LoopPool) or pool.loop.is_running()]
-        slots = [slot for pool in pools for slot in pool.slots(route)]
-        return max(slots, key=lambda slot: (bool(slot.users), slot.used_at), default=None)
+    def left_unattended(self) -> None:
+        self.decide(self.cluster.left_unattended)
 
-    def disconnect(self, route: Route | None = None, *, but: Route | None = None) -> None:
-        for pool in self._pools():
-            pool.replace(route, but=but)
+    def stop(self, deadline: float) -> None:
+        """At exit: start nothing more, and let the probes that are under way end."""
+        self.monitor.stop()
+        self.prober.join(deadline)

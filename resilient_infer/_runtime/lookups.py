@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from .._core.terms import Listing
+from .._records import Replica
 from .._threads import start_thread
-
-if TYPE_CHECKING:
-    from .cluster_runtime import ClusterRuntime
+from ..discovery._target import Target
 
 _log = logging.getLogger("resilient_infer")
 
@@ -27,10 +26,11 @@ class _Run:
 
 
 class Lookups:
-    def __init__(self, runtime: ClusterRuntime) -> None:
-        self._runtime = runtime
-        finder = runtime.target.finder
-        self._source = None if finder is None else finder.source()
+    def __init__(
+        self, target: Target, replicas: Callable[[], Iterable[Replica]], report: Callable[[Listing], None]
+    ) -> None:
+        self._label, self._replicas, self._report = target.label, replicas, report
+        self._source = None if target.finder is None else target.finder.source()
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
         self._outdated_before = 0.0
@@ -46,7 +46,7 @@ class Lookups:
             if has_room:
                 self._runs.append(run)
         if current or not has_room:
-            self._report(Listing(None, problem=f"the lookup of {self._runtime.target.label} has not answered"))
+            self._report(Listing(None, problem=f"the lookup of {self._label} has not answered"))
         if has_room and start_thread("lookup", self._follow, run) is None:
             self._forget(run)
 
@@ -57,14 +57,14 @@ class Lookups:
             self._source.stop()
 
     def _follow(self, run: _Run) -> None:
-        runtime, publish = self._runtime, partial(self._publish, run)
+        publish = partial(self._publish, run)
         assert self._source is not None
         try:
-            down = [each.address for each in runtime.decide(runtime.cluster.snapshot) if each.state == "out"]
+            down = [each.address for each in self._replicas() if each.state == "out"]
             self._source.follow(publish, down)
         except Exception as error:
-            _log.debug("%s: the lookup raised", runtime.target.label, exc_info=True)
-            publish(Listing(None, problem=f"the lookup of {runtime.target.label} raised {error!r}"))
+            _log.debug("%s: the lookup raised", self._label, exc_info=True)
+            publish(Listing(None, problem=f"the lookup of {self._label} raised {error!r}"))
         finally:
             self._forget(run)
 
@@ -78,8 +78,3 @@ class Lookups:
                 return
             run.has_published, self._outdated_before = True, run.started
         self._report(listing)
-
-    def _report(self, listing: Listing) -> None:
-        runtime = self._runtime
-        failure = runtime.transport.unreachable(listing.problem) if listing.problem else None
-        runtime.decide(runtime.cluster.looked_up, listing, failure)

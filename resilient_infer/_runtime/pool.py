@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -13,10 +14,10 @@ C = TypeVar("C")
 
 
 class Slot(Generic[C]):
-    __slots__ = ("connection", "key", "pool", "used_at", "users")
+    __slots__ = ("connection", "pool", "route", "used_at", "users")
 
-    def __init__(self, pool: Pool[C], key: tuple[Route, bool], connection: C) -> None:
-        self.pool, self.key, self.connection = pool, key, connection
+    def __init__(self, pool: Pool[C], route: Route, connection: C) -> None:
+        self.pool, self.route, self.connection = pool, route, connection
         self.users: set[object] = set()
         self.used_at = monotonic()
 
@@ -26,20 +27,18 @@ class Pool(Generic[C]):
         """`dispose` must not block: it is called from the transport's own callbacks."""
         self._connect, self._dispose = connect, dispose
         self._lock = threading.Lock()
-        self._current: dict[tuple[Route, bool], Slot[C]] = {}
+        self._current: dict[Route, Slot[C]] = {}
 
-    def acquire(self, user: object, route: Route, *, expendable: bool = False) -> Slot[C]:
-        """A blocked call can only be freed by closing its connection, so such calls get one that is `expendable`."""
-        key = (route, expendable)
+    def acquire(self, user: object, route: Route) -> Slot[C]:
         with self._lock:
-            slot = self._current.get(key)
+            slot = self._current.get(route)
             if slot is not None:
                 slot.users.add(user)
                 slot.used_at = monotonic()
                 return slot
-        fresh = Slot(self, key, self._connect(route))  # outside the lock, since it may read certificates
+        fresh = Slot(self, route, self._connect(route))  # outside the lock, since it may read certificates
         with self._lock:
-            slot = self._current.setdefault(key, fresh)
+            slot = self._current.setdefault(route, fresh)
             slot.users.add(user)
         if slot is not fresh:
             self._dispose(fresh.connection)
@@ -51,28 +50,34 @@ class Pool(Generic[C]):
             if user not in slot.users:
                 return
             slot.users.remove(user)
-            is_current = self._current.get(slot.key) is slot
+            is_current = self._current.get(slot.route) is slot
             if is_current and replace:
-                del self._current[slot.key]
+                del self._current[slot.route]
             if slot.users or (is_current and not replace):
                 return
         self._dispose(slot.connection)
 
+    @contextlib.contextmanager
+    def using(self, route: Route) -> Iterator[C]:
+        slot = self.acquire(user := object(), route)
+        try:
+            yield slot.connection
+        finally:
+            self.release(user, slot)
+
     def slots(self, route: Route) -> list[Slot[C]]:
-        """The present connections of one lane."""
+        """The present connections of one route, whichever socket they keep to."""
         with self._lock:
-            return [slot for key, slot in self._current.items() if _is_on(key[0], route)]
+            return [slot for key, slot in self._current.items() if _is_on(key, route)]
 
     def replace(self, route: Route | None = None, *, but: Route | None = None) -> None:
-        """Stop using the present connections of one lane, or of all."""
+        """Stop using the present connections of one route, or of all."""
         with self._lock:
-            keys = [
-                key for key in self._current if (route is None or _is_on(key[0], route)) and not _is_on(key[0], but)
-            ]
+            keys = [key for key in self._current if (route is None or _is_on(key, route)) and not _is_on(key, but)]
             unused = [slot for key in keys if not (slot := self._current.pop(key)).users]
         for slot in unused:
             self._dispose(slot.connection)
 
 
-def _is_on(route: Route, lane: Route | None) -> bool:
-    return lane is not None and (route.address, route.number) == (lane.address, lane.number)
+def _is_on(route: Route, other: Route | None) -> bool:
+    return other is not None and (route.address, route.number) == (other.address, other.number)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Hashable
 
 from .. import _forks, _telemetry
+from .._core.state import Attempt
 from .._protocols.base import ServerProtocol
 from .._records import Replica
 from .._transport.base import Transport
@@ -18,6 +19,7 @@ from .cluster_runtime import ClusterRuntime
 # A target without clients keeps no thread or socket. What was learnt about it is kept this long.
 REMEMBER_FOR = 600.0
 MAX_REMEMBERED = 64  # a new credentials object for each client makes a new target each time
+FORK_GRACE = 0.05  # most losing attempts end within this, which saves an old Triton a cancel
 EXIT_GRACE = 1.0  # for losing attempts to finish, since exiting cancels them
 
 
@@ -59,7 +61,7 @@ def _after_fork_in_child() -> None:
     global current
     _forks.keep_for_good(current)
     for runtime in current.runtimes():
-        runtime.disown()
+        runtime.is_inherited = True
     current = Registry()
 
 
@@ -71,6 +73,21 @@ def _clusters() -> list[tuple[str, tuple[Replica, ...]]]:
     ]
 
 
+def _end_losers() -> None:
+    """Before a fork, since a gRPC call that is under way can crash the child. Only a cancel ends one in good time."""
+    runtimes = [runtime for runtime in current.runtimes() if runtime.cluster.wire.cancel_stops_work]
+
+    def losers() -> list[tuple[ClusterRuntime, Attempt]]:
+        started = ((runtime, *each) for runtime in runtimes for each in runtime.started.copy().items())
+        # An attempt is spared where a cancel would harm the server.
+        return [(runtime, attempt) for runtime, attempt, call in started if call.ending and not attempt.spared_for]
+
+    _forks.pause_while(losers, FORK_GRACE)
+    for runtime, attempt in losers():
+        runtime.abort(attempt)
+    _forks.pause_while(losers, _forks.MAX_PAUSE)
+
+
 def _losers_run_on() -> bool:
     return any(runtime.cluster.abandoned and runtime.cluster.wire.cancel_stops_work for runtime in current.runtimes())
 
@@ -78,7 +95,7 @@ def _losers_run_on() -> bool:
 def _at_exit() -> None:
     deadline = time.monotonic() + EXIT_GRACE
     for runtime in current.runtimes():
-        runtime.monitor.stop(deadline)
+        runtime.stop(deadline)
         runtime.event_log.catch_up(deadline, is_last_chance=True)
     while time.monotonic() < deadline and _losers_run_on():
         time.sleep(0.01)
@@ -86,6 +103,6 @@ def _at_exit() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork_in_child)
-_forks.unfinished.append(_losers_run_on)
+_forks.before_fork.append(_end_losers)
 atexit.register(_at_exit)
 _telemetry.clusters = _clusters

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _telemetry
 from .._core.terms import CallSpec
@@ -14,6 +15,8 @@ from .._transport.base import Headers
 
 if TYPE_CHECKING:
     from .._telemetry.calls import Origin
+
+T = TypeVar("T")
 
 # Transports overflow on larger timeouts, and nobody means them literally.
 _FOREVER = 1e8
@@ -29,6 +32,11 @@ class Request:
     timeout: float | None  # for the whole call
     host: str | None = None  # the Host header, if the caller gives one
     origin: Origin | None = field(default_factory=_telemetry.origin)
+    context: Context = field(default_factory=copy_context)
+
+    def in_context(self, work: Callable[..., T], *args: Any) -> T:
+        """For a thread or task of ours: plugins are to see the caller's context variables in every attempt."""
+        return self.context.copy().run(work, *args)  # a copy, since two threads cannot be in one context
 
 
 def checked_timeout(name: str, timeout: Any) -> float | None:

@@ -1,26 +1,32 @@
-"""What the thread and asyncio drivers share: one call's dealings with the core."""
+"""Runs one call: asks the core for attempts, and tells it how each one went.
+
+An attempt has a head (its headers and its request), a body of zero or more items, and a close (a `Reply`). The one item
+of a unary call comes with the close. A driver, in `threads` or `tasks`, adds how to send and how to wait.
+"""
 
 from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Any
 
 import tenacity
 
-from .._cancel import CancelToken
 from .._core.call import Call
 from .._core.calls import new_call
 from .._core.plans import Question
 from .._core.state import Attempt
-from .._core.terms import Verdict
+from .._core.terms import Ending, Verdict
 from .._protocols.base import FAULT, NOT_SENT
 from .._records import Outcome, Reason
 from .._threads import start_thread
-from .._transport.base import Headers, Reply
+from .._transport.base import Cancel, Headers, Reply, Sent
+from .body import Body
 from .pool import Slot
 from .request import Request, deadline_after, time_until
 from .session import Session
@@ -30,54 +36,101 @@ _log = logging.getLogger("resilient_infer")
 
 class CallRunner(ABC):
     call: Call
-    token: CancelToken | None = None
+    _blocked_in: Attempt | None = None  # the attempt inside which the caller waits
+    _cancelled_early: Reason | None = None
+    _cancel_timer: Cancel | None = None
+    _stepping: AbstractContextManager[object] = nullcontext()  # a lock, where two threads could step at once
+    _is_starting = False
+    _rejections = 0
 
-    def __init__(self, session: Session, request: Request) -> None:
-        self.session, self.request = session, request
-        self.runtime = session.runtime if request.host is None else session.runtime_for(request.host)
-        self._rejections = 0
-        self._deadline = deadline_after(request.timeout)
-        self.watch = request.origin and request.origin.watch(self.runtime.target, self.runtime.transport, request.spec)
+    def __init__(self, session: Session, request: Request, body: Body | None = None) -> None:
+        """With a `body`, the reply is read item by item."""
+        self.session, self.request, self.body = session, request, body
+        self.runtime = runtime = session.runtime if request.host is None else session.runtime_for(request.host)
+        self._deadline = inf if request.timeout is None else deadline_after(request.timeout)
+        self._done: list[Callable[[Ending], object]] = []
+        self.watch = request.origin and request.origin.watch(runtime.target, runtime.transport, request.spec)
+
+    # What a driver adds
 
     @abstractmethod
-    def wake(self) -> None:
-        """Have the call advanced soon. Called from any thread."""
+    def send(self, attempt: Attempt) -> None:
+        """Get the attempt under way, and return without waiting for its reply."""
 
-    def assist(self) -> None:
-        """Like `wake`, while the driver is blocked in an attempt."""
-        self.wake()
+    @abstractmethod
+    def _send_soon(self, attempt: Attempt) -> None:
+        """`send` for `_step`, which runs on a thread or a loop that other calls need too."""
 
-    def cancelled_by(self, token: CancelToken) -> AbstractContextManager[None]:
-        """Enter this before `begin`."""
-        self.token = token
-        return token._watched_by(self.cancel)
+    @abstractmethod
+    def _step_soon(self) -> None:
+        """Called from any thread."""
 
-    def begin(self, *, can_block: bool) -> Attempt | None:
-        return self.runtime.decide(self._begin, can_block)
+    @abstractmethod
+    def _step_at(self, when: float) -> Cancel: ...
 
-    def _begin(self, can_block: bool, now: float) -> Attempt | None:
+    # The call
+
+    def start(self, done: Callable[[Ending], object]) -> None:
+        """Runs the call with nobody waiting in it. `done` is called exactly once, on any thread, and must not block."""
+        self._done.append(done)
+        try:
+            self._is_starting = True
+            if (attempt := self.runtime.decide(self._begin)) is not None:
+                self.send(attempt)
+            self._is_starting = False
+            self._step()
+        except BaseException:
+            self.cancel()
+            raise
+
+    def _begin(self, now: float) -> Attempt | None:
         session = self.session
-        self.call = call = new_call(
-            self.runtime.cluster, self.request.spec, session.policy, self._deadline, can_block=can_block
-        )
+        self.call = call = new_call(self.runtime.cluster, self.request.spec, session.policy, self._deadline)
         call.owner = self
         session.runners.add(self)
-        if session.closed:
-            call.cancel(Reason.CLOSED, now)
-        elif self.token is not None and self.token.cancelled:
-            call.cancel(Reason.CANCELLED, now)
+        if reason := Reason.CLOSED if session.closed else self._cancelled_early:
+            call.cancel(reason, now)
         return call.advance(now)
 
-    def advance(self) -> Attempt | None:
-        return self.runtime.decide(self.call.advance)
+    def wake(self) -> None:
+        """Have the call advanced soon. Called from any thread."""
+        if self.call.ending is not None:
+            self._finish(self.call.ending)
+        elif not self._is_starting:
+            self._step_soon()
+
+    def _step(self) -> None:
+        call = self.call
+        with self._stepping:
+            while (attempt := self.runtime.decide(call.advance)) is not None:
+                self._send_soon(attempt)
+            if self._cancel_timer is not None:
+                self._cancel_timer()
+            self._cancel_timer = None if (wake_at := call.wake_at) == inf else self._step_at(wake_at)
+        if call.ending is not None:
+            self._finish(call.ending)
 
     def cancel(self, reason: Reason = Reason.CANCELLED) -> bool:
-        cancelled = (
-            hasattr(self, "call") and not self.runtime.is_inherited and self.runtime.decide(self.call.cancel, reason)
-        )
-        if cancelled:
-            self.wake()
-        return cancelled
+        self._cancelled_early = reason  # for `_begin`, which may not have run yet
+        if self.runtime.is_inherited or not self.runtime.decide(self._cancel, reason):
+            return False
+        self.wake()
+        return True
+
+    def _cancel(self, reason: Reason, now: float) -> bool:
+        return hasattr(self, "call") and self.call.cancel(reason, now)
+
+    def _finish(self, ending: Ending) -> None:
+        if (attempt := self._blocked_in) is not None:
+            self.runtime.abort(attempt)  # the core might let it run on, but only its end frees the caller
+        if (cancel_timer := self._cancel_timer) is not None:
+            cancel_timer()
+        try:
+            done = self._done.pop()  # atomic, so one thread gets it
+        except IndexError:
+            return
+        self.close()
+        done(ending)
 
     def close(self) -> None:
         """Let go of the call, so that its request is freed without waiting for the garbage collector."""
@@ -87,60 +140,67 @@ class CallRunner(ABC):
             if self.watch is not None:
                 self.watch.ended(self.call)
 
-    def headers_for(self, attempt: Attempt) -> Headers:
-        headers, watch = self.request.headers(), self.watch
-        return headers if watch is None else watch.attempt_began(self.call, attempt, self.request.message, headers)
+    def time_left(self) -> float | None:
+        return time_until(self._deadline)
 
-    def time_left(self, until: float | None = None) -> float | None:
-        return time_until(self._deadline if until is None else until)
+    # An attempt
 
-    def time_limit(self, attempt: Attempt) -> float | None:
-        """For the transport. A deadline on the wire is a cancellation, so an attempt that is to run on has none."""
-        return None if attempt.spared_for or self._deadline == inf else time_until(self._deadline)
+    def head(self, attempt: Attempt) -> tuple[Headers, float | None, Sent | None]:
+        """The headers, the time limit and `sent` for the transport. This runs the caller's plugin, which may block."""
+        headers = self.request.headers()
+        if self.watch is not None:
+            headers = self.watch.attempt_began(self.call, attempt, self.request.message, headers)
+        # A time limit on the wire is a cancellation, so an attempt that is to run on has none.
+        limit = None if self._deadline == inf or attempt.spared_for else time_until(self._deadline)
+        return headers, limit, self.when_sent(attempt) if attempt.is_sending else None
+
+    def when_sent(self, attempt: Attempt) -> Sent:
+        return partial(self.runtime.decide, self.runtime.cluster.request_sent, attempt)
+
+    def commit(self, attempt: Attempt) -> bool:
+        """Whether an item of this attempt may be delivered. The first attempt to ask is the only one that may."""
+        return self.call.ending is None and self.runtime.decide(self.call.commit, attempt)
 
     def report(self, attempt: Attempt, reply: Reply | None, slot: Slot[Any] | None = None) -> None:
-        """An attempt has ended. `reply` is None if it was cancelled from outside."""
-        verdict = self._classify(reply)
+        """An attempt has closed. `reply` is None if it was cancelled from outside."""
+        runtime = self.runtime
+        if reply is None or reply.raised is not None or reply.is_unsent:
+            verdict = _own_verdict(reply)
+        else:
+            verdict = runtime.protocol.classify(self.request.spec, self.request.message, reply)
+        if verdict.outcome is Outcome.BUSY and not verdict.retry_after:
+            verdict = replace(verdict, retry_after=self._backoff())
         attempt.handle = None
         if attempt.watch is not None:
             attempt.watch.ended(attempt, verdict, reply)
         if slot is not None:
             # A new connection is tried at once, where one that has failed would be backing off.
             slot.pool.release(attempt, slot, replace=verdict.outcome is Outcome.NOT_SENT)
+        is_callers_own = self._blocked_in is attempt
+        if is_callers_own:
+            self._blocked_in = None
         if verdict.needs_check and not attempt.resendable:
-            if start_thread("probe", self._check_refusal, attempt, verdict, reply, slot):
+            if start_thread("probe", self.request.in_context, self._check_refusal, attempt, verdict, reply, slot):
                 return
             verdict = replace(verdict, may_have_run=True)
-        self._settle(attempt, verdict, reply)
-
-    def _settle(self, attempt: Attempt, verdict: Verdict, reply: Reply | None) -> None:
-        self.runtime.decide(self.runtime.cluster.report, attempt, verdict, reply)
-        self.wake()
+        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
+        if not is_callers_own or self._cancel_timer is not None:
+            self.wake()
 
     def _check_refusal(self, attempt: Attempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
         """Asks the server whether the model is ready. If it is, the refusal was the model's own, so it has run."""
         runtime, spec, is_serving = self.runtime, self.request.spec, None
         try:
             question = runtime.protocol.question(Question.MODEL_READY, spec.model, spec.version)
-            answer = runtime.monitor.ask(attempt.route, slot, self.request.headers(), question)
+            answer = runtime.prober.ask(attempt.route, slot, self.request.headers(), question)
             is_serving = runtime.protocol.is_serving(spec, answer)
         except Exception:
-            _log.debug("%s: could not check a refusal of %s", runtime.target.label, attempt.node.address, exc_info=True)
+            address = attempt.route.address
+            _log.debug("%s: could not check a refusal of %s", runtime.target.label, address, exc_info=True)
         if is_serving is not False:
             verdict = FAULT if is_serving else replace(verdict, may_have_run=True)
-        self._settle(attempt, verdict, reply)
-
-    def _classify(self, reply: Reply | None) -> Verdict:
-        if reply is None:
-            return Verdict(Outcome.CANCELLED)
-        if reply.raised is not None:
-            return Verdict(Outcome.CALLER_ERROR)
-        if reply.is_unsent:
-            return NOT_SENT
-        verdict = self.runtime.protocol.classify(self.request.spec, self.request.message, reply)
-        if verdict.outcome is Outcome.BUSY and not verdict.retry_after:
-            return replace(verdict, retry_after=self._backoff())
-        return verdict
+        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
+        self.wake()
 
     def _backoff(self) -> float:
         self._rejections += 1
@@ -151,3 +211,19 @@ class CallRunner(ABC):
         except Exception:
             _log.exception("the policy's backoff raised, so the call does not return to this replica")
             return inf
+
+
+def _own_verdict(reply: Reply | None) -> Verdict:
+    """On an attempt that no server has judged."""
+    if reply is None:
+        return Verdict(Outcome.CANCELLED)
+    return NOT_SENT if reply.raised is None else Verdict(Outcome.CALLER_ERROR)
+
+
+def keep_handle(attempt: Attempt, cancel: Cancel) -> None:
+    """Gives the core's `Abort` the means to end the attempt. Either may have come before there was a means."""
+    attempt.handle = cancel
+    if attempt.aborted:
+        cancel()
+    if attempt.finished:
+        attempt.handle = None

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Coroutine
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Any
 
 from .._core.state import Attempt
 from .._core.terms import Ending
-from .._transport.base import Reply
+from .._transport.base import AsyncConnection, Cancel, Headers, Reply, Sent
+from .._transport.streamed import Streamed
+from .blocking import should_block
+from .body import Body
 from .request import Request
-from .runner import CallRunner
+from .runner import CallRunner, keep_handle
 from .session import Session
 
 # Interrupting an await means cancelling the caller's task, and only since 3.11 can that be taken back.
@@ -20,113 +24,92 @@ _CAN_INTERRUPT = sys.version_info >= (3, 11)
 CANCEL_AGAIN_AFTER = 0.25  # ample for a clean-up that is under way
 
 
-class _TaskRunner(CallRunner):
-    _woken: asyncio.Future[None] | None = None
-    _awaited: Attempt | None = None
-    _interrupted = _is_woken = False
+class TaskDriver(CallRunner):
+    """Made on the event loop that is to run the call."""
 
-    def __init__(self, session: Session, request: Request) -> None:
-        super().__init__(session, request)
-        self._pool = self.runtime.loop_pool()
-        self._tasks: list[tuple[Attempt, asyncio.Task[None]]] = []
+    _is_interrupted = False
 
-    def wake(self) -> None:
-        if self._awaited is None:
-            self._pool.call_soon(self._set_woken)
-
-    def assist(self) -> None:
-        self._pool.post(self._send_copy)
-
-    def _send_copy(self) -> None:
-        if self._awaited is not None and (attempt := self.advance()) is not None:
-            self._send(attempt)
-
-    def _set_woken(self) -> None:
-        self._is_woken = True
-        if self._woken is not None and not self._woken.done():
-            self._woken.set_result(None)
+    def __init__(self, session: Session, request: Request, body: Body | None = None) -> None:
+        super().__init__(session, request, body)
+        self._pool = self.runtime.connections.loop_pool()
+        self._tasks: dict[asyncio.Task[None], Attempt] = {}
 
     async def run(self) -> Ending:
         try:
-            attempt = self.begin(can_block=_CAN_INTERRUPT)
+            attempt = self.runtime.decide(self._begin)
             call = self.call
-            while True:
-                if attempt is not None and attempt.blocking:
-                    await self._await(attempt)
-                elif attempt is not None:
-                    self._send(attempt)
-                elif call.ending is None:
-                    await self._sleep(self.time_left(call.wake_at))
-                if call.ending is not None:
-                    return call.ending
-                attempt = self.advance()
+            if attempt is not None and _CAN_INTERRUPT and should_block(call, attempt):
+                await self._block_in(attempt)
+            elif attempt is not None:
+                self.send(attempt)
+            while call.ending is None:
+                ended = self._pool.loop.create_future()
+                self._done.append(partial(self._pool.call_soon, _resolve, ended))
+                self._step()
+                await ended
+            return call.ending
         except BaseException as error:
             self.cancel()
-            if isinstance(error, GeneratorExit):  # collected without its loop, so it cannot wait
-                self._tasks.clear()
+            if isinstance(error, GeneratorExit):  # it is collected without its loop, so it cannot wait
+                self._tasks = {}
             raise
         finally:
             self.close()
-            unwinding = [task for attempt, task in self._tasks if attempt.aborted and not task.done()]
-            self._tasks.clear()
-            if unwinding:
-                await asyncio.wait(unwinding)
+            if self._tasks:
+                await self.unwound()
 
-    async def _sleep(self, timeout: float | None) -> None:
-        if not self._is_woken:
-            loop = self._pool.loop
-            self._woken = loop.create_future()
-            timer = None if timeout is None else loop.call_later(timeout, self._set_woken)
-            try:
-                await self._woken
-            finally:
-                if timer is not None:
-                    timer.cancel()
-        self._is_woken = False
+    async def unwound(self) -> None:
+        """Waits until the attempts that were aborted have cleaned up."""
+        if unwinding := [task for task, attempt in self._tasks.items() if attempt.aborted and not task.done()]:
+            await asyncio.wait(unwinding)
 
-    async def _await(self, attempt: Attempt) -> None:
-        pool, left = self._pool, self.time_left()
-        task: Any = asyncio.current_task(pool.loop)
+    async def _block_in(self, attempt: Attempt) -> None:
+        task: Any = asyncio.current_task(self._pool.loop)
         cancels = task.cancelling()
-        timer = None if left is None else pool.loop.call_later(left, self._expire)
-        self._awaited, attempt.handle = attempt, partial(pool.post, self._interrupt, attempt, task)
+        self._blocked_in, attempt.handle = attempt, partial(self._pool.post, self._interrupt, attempt, task)
+        deadline = None if self._deadline == inf else self._pool.loop.call_later(self.time_left() or 0, self._step)
         try:
-            if not attempt.aborted:
-                await self._attempt(attempt)
+            await self._exchange(attempt)
         except asyncio.CancelledError:
-            if not self._interrupted or task.cancelling() > cancels + 1:
+            if not self._is_interrupted or task.cancelling() > cancels + 1:
                 raise
         finally:
-            self._awaited = attempt.handle = None
-            if self._interrupted:
-                self._interrupted = False
+            self._blocked_in = attempt.handle = None
+            if self._is_interrupted:
                 task.uncancel()
-            if timer is not None:
-                timer.cancel()
+            if deadline is not None:
+                deadline.cancel()
 
     def _interrupt(self, attempt: Attempt, task: asyncio.Task[Any]) -> None:
-        if self._awaited is attempt and not self._interrupted:
-            self._interrupted = task.cancel()
+        if self._blocked_in is attempt and not self._is_interrupted:
+            self._is_interrupted = task.cancel()
 
-    def _expire(self) -> None:
-        self.runtime.decide(self.call.expire)
+    def _step_soon(self) -> None:
+        self._pool.post(self._step)
 
-    def _send(self, attempt: Attempt) -> None:
-        task = self._pool.spawn(self._attempt(attempt))
-        self._tasks = [entry for entry in self._tasks if not entry[1].done()]
-        self._tasks.append((attempt, task))
-        attempt.handle = partial(self._pool.call_soon, _insist_on_cancel, task)
-        if attempt.aborted:
-            task.cancel()
+    def _step_at(self, when: float) -> Cancel:
+        return partial(self._pool.call_soon, self._pool.loop.call_later(when - monotonic(), self._step).cancel)
 
-    async def _attempt(self, attempt: Attempt) -> None:
-        request, pool, slot = self.request, self._pool, None
+    def send(self, attempt: Attempt) -> None:
+        task = self.request.in_context(self._pool.spawn, self._exchange(attempt))
+        self._tasks[task] = attempt
+        task.add_done_callback(self._tasks.pop)
+        keep_handle(attempt, partial(self._pool.call_soon, _insist_on_cancel, task))
+
+    _send_soon = send
+
+    async def _exchange(self, attempt: Attempt) -> None:
+        slot = reply = None
         try:
-            headers = self.headers_for(attempt)
-            slot = pool.acquire(attempt, attempt.route)
-            reply = await slot.connection.call(request.message, headers, self.time_limit(attempt))
+            headers, limit, sent = self.head(attempt)
+            if self.call.ending is None and not attempt.aborted:
+                slot = self._pool.acquire(attempt, attempt.route)
+                if self.body is None:
+                    reply = await slot.connection.call(self.request.message, headers, limit, sent)
+                else:
+                    reply = await self._read(self.body, attempt, slot.connection, headers, sent)
         except asyncio.CancelledError:
-            if self._awaited is attempt and not self._interrupted:
+            if self._blocked_in is attempt and not self._is_interrupted:
                 self.cancel()  # the caller's own doing
             self.report(attempt, None, slot)
             raise
@@ -134,13 +117,30 @@ class _TaskRunner(CallRunner):
             reply = Reply("", raised=error)
         self.report(attempt, reply, slot)
 
+    async def _read(
+        self, body: Body, attempt: Attempt, connection: AsyncConnection, headers: Headers, sent: Sent | None
+    ) -> Reply:
+        """No time limit goes on the wire: at the deadline the core ends the attempt, or lets it run on."""
+        reader, commit = body.new_reader(), partial(self.commit, attempt)
+
+        async def receive(piece: bytes) -> Reply | None:
+            if (ending := body.receive(reader, commit, piece)) is None:
+                await body.wait_for_room()
+            return ending
+
+        reply = await connection.call(Streamed(self.request.message, receive), headers, None, sent)
+        if question := reader.question(reply):
+            reader.hear(await connection.call(question[0], headers, question[1]))
+        return reader.end(reply)
+
+
+def _resolve(ended: asyncio.Future[None], ending: Ending) -> None:
+    if not ended.done():  # or the caller has been cancelled
+        ended.set_result(None)
+
 
 def _insist_on_cancel(task: asyncio.Task[None]) -> None:
     """anyio, beneath httpx, swallows a cancel that coincides with one of its own as it connects."""
     if task.cancel():
         timer = task.get_loop().call_later(CANCEL_AGAIN_AFTER, _insist_on_cancel, task)
         task.add_done_callback(lambda _: timer.cancel())
-
-
-def run(session: Session, request: Request) -> Coroutine[Any, Any, Ending]:
-    return _TaskRunner(session, request).run()

@@ -1,4 +1,4 @@
-"""The driver for threads. A call runs in its caller's thread, or in the background with a callback."""
+"""The driver for threads. A caller waits in `run`, or leaves the call to the timer's thread with `start`."""
 
 from __future__ import annotations
 
@@ -7,157 +7,148 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import partial
-from math import inf
+from typing import Any
 
 from .. import _signals
 from .._cancel import CancelToken
 from .._core.state import Attempt
 from .._core.terms import Ending
-from .._transport.base import Cancel, Reply
-from .request import Request
-from .runner import CallRunner
-from .session import Session
-from .workers import Timer, scheduler
+from .._threads import elastic_pool
+from .._transport.base import Cancel, Connection, Headers, Reply, Sent
+from .._transport.streamed import Streamed
+from .blocking import should_block
+from .body import Body
+from .pool import Slot
+from .request import time_until
+from .runner import CallRunner, keep_handle
+from .workers import scheduler
 
 
-class _ThreadedRunner(CallRunner):
-    def _send(self, attempt: Attempt) -> None:
-        request, runtime, slot = self.request, self.runtime, None
+class ThreadDriver(CallRunner):
+    _wakes: queue.SimpleQueue[None] | None = None  # for a caller that waits in `run`
+    _may_block = True
+
+    def run(self, token: CancelToken | None = None) -> Ending:
+        if token is not None:
+            with self.cancelled_by(token):
+                return self.run()
+        self._wakes = queue.SimpleQueue()
         try:
-            headers = self.headers_for(attempt)
-            by_closing = attempt.blocking and runtime.transport.closes_to_cancel
-            if by_closing and len(runtime.clients) > 1 and not attempt.is_brief:
-                attempt.blocking = by_closing = False  # other clients would keep the connection open
-            expendable = (
-                by_closing
-                and attempt.resendable
-                and (attempt.route.number > 0 or len(runtime.cluster.roster.addresses) > 1)
-            )
-            slot = runtime.pool.acquire(attempt, attempt.route, expendable=expendable)
-            if by_closing:
-                attempt.handle = partial(runtime.pool.release, attempt, slot, replace=True)
-            if attempt.aborted:
-                runtime.pool.release(attempt, slot)
-            elif attempt.blocking:
-                offer = partial(keep_handle, attempt)
-                self.report(
-                    attempt, slot.connection.call(request.message, headers, self.time_limit(attempt), offer), slot
-                )
-            else:
-                done = partial(self.report, attempt, slot=slot)
-                keep_handle(attempt, slot.connection.start(request.message, headers, self.time_limit(attempt), done))
-        except Exception as error:
-            if slot is not None and slot.connection.is_torn:
-                runtime.pool.release(attempt, slot, replace=True)
-            self.report(attempt, Reply("", raised=error), slot)
-        except BaseException:  # Ctrl-C
-            if slot is not None and (attempt.blocking or attempt.handle is None):
-                # A request that got under way without a handle can be ended only by closing its connection.
-                runtime.pool.release(attempt, slot, replace=not attempt.blocking or slot.connection.is_torn)
-            raise
-
-
-def keep_handle(attempt: Attempt, cancel: Cancel) -> None:
-    attempt.handle = cancel
-    if attempt.aborted:
-        cancel()
-    if attempt.finished:
-        attempt.handle = None
-
-
-class _ForegroundRunner(_ThreadedRunner):
-    def __init__(self, session: Session, request: Request) -> None:
-        super().__init__(session, request)
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def wake(self) -> None:
-        self._wakes.put(None)
-
-    def assist(self) -> None:
-        scheduler.submit(self._send_copy)
-
-    def _send_copy(self) -> None:
-        if (attempt := self.advance()) is not None:
-            self._send(attempt)
-        self.wake()
-
-    def run(self) -> Ending:
-        try:
-            attempt = self.begin(can_block=self.token is None)
+            attempt = self.runtime.decide(self._begin)
             call = self.call
             while True:
-                if attempt is not None:
-                    self._send(attempt)
-                elif call.ending is None:
-                    with contextlib.suppress(queue.Empty):
-                        _signals.take(self._wakes, self.time_left(call.wake_at))
+                if attempt is None:
+                    if call.ending is None:
+                        with contextlib.suppress(queue.Empty):
+                            _signals.take(self._wakes, time_until(call.wake_at))
+                elif self._may_block and should_block(call, attempt):
+                    self._blocked_in = attempt
+                    self._exchange(attempt)
+                else:
+                    self.send(attempt)
                 if call.ending is not None:
                     return call.ending
-                attempt = self.advance()
+                attempt = self.runtime.decide(call.advance)
         except BaseException:
             self.cancel()
             raise
         finally:
             self.close()
 
-
-def run(session: Session, request: Request, cancel: CancelToken | None = None) -> Ending:
-    runner = _ForegroundRunner(session, request)
-    if cancel is None:
-        return runner.run()
-    with runner.cancelled_by(cancel):
-        return runner.run()
-
-
-class BackgroundRunner(_ThreadedRunner):
-    """Calls `done` exactly once, on any thread. `done` must not block."""
-
-    def __init__(self, session: Session, request: Request, done: Callable[[Ending], None]) -> None:
-        super().__init__(session, request)
-        self._done = [done]
+    def start(self, done: Callable[[Ending], object]) -> None:
         self._stepping = threading.Lock()
-        self._timer: Timer | None = None
+        super().start(done)
 
-    def start(self) -> None:
-        """Makes the first attempt in the caller's thread."""
-        try:
-            with self._stepping:
-                self._drive(self.begin(can_block=False))
-        except BaseException:
+    def cancelled_by(self, token: CancelToken) -> contextlib.ExitStack:
+        self._may_block = False  # whoever passes a token wants to be freed at once, even while connecting
+        watching = contextlib.ExitStack()
+        watching.enter_context(token._watched_by(self.cancel))
+        if token.cancelled:
             self.cancel()
-            raise
-        self._finish_if_ended()
+        return watching
 
     def wake(self) -> None:
-        if not self._finish_if_ended():
-            scheduler.submit(self._step)
+        if self._wakes is None:
+            super().wake()
+        elif self._blocked_in is None and self._cancel_timer is None:
+            self._wakes.put(None)
+        else:
+            self._may_block = False  # from now on, the timer's thread may send copies beside the caller's attempts
+            super().wake()
 
-    def _step(self) -> None:
-        with self._stepping:
-            self._drive(self.advance())
-        self._finish_if_ended()
+    def _finish(self, ending: Ending) -> None:
+        super()._finish(ending)
+        if self._wakes is not None:
+            self._wakes.put(None)
 
-    def _drive(self, attempt: Attempt | None) -> None:
-        while attempt is not None:
-            self._send(attempt)
-            attempt = self.advance()
-        self._clear_timer()
-        if (wake_at := self.call.wake_at) < inf:
-            self._timer = scheduler.submit(self._step, wake_at)
+    def _step_soon(self) -> None:
+        scheduler.submit(self._step)
 
-    def _clear_timer(self) -> None:
-        if (timer := self._timer) is not None:
-            scheduler.cancel(timer)
+    def _step_at(self, when: float) -> Cancel:
+        return partial(scheduler.cancel, scheduler.submit(self._step, when))
 
-    def _finish_if_ended(self) -> bool:
-        ending = self.call.ending
-        if ending is None:
-            return False
-        self._clear_timer()
+    def _send_soon(self, attempt: Attempt) -> None:
+        self._on_own_thread(self.send, attempt)
+
+    def _on_own_thread(self, work: Callable[[Attempt], None], attempt: Attempt) -> None:
         try:
-            done = self._done.pop()  # atomic, so one thread gets it
-        except IndexError:
-            return True
-        self.close()
-        done(ending)
-        return True
+            elastic_pool.run(partial(self.request.in_context, work, attempt))
+        except RuntimeError as error:  # no thread to be had
+            self.report(attempt, Reply("", raised=error))
+
+    def send(self, attempt: Attempt) -> None:
+        if self.body is None:
+            self._exchange(attempt, wait=False)
+        else:
+            self._on_own_thread(self._exchange, attempt)
+
+    def _exchange(self, attempt: Attempt, *, wait: bool = True) -> None:
+        pool, message = self.runtime.connections.pool, self.request.message
+        slot: Slot[Connection] | None = None
+        try:
+            headers, limit, sent = self.head(attempt)
+            slot = pool.acquire(attempt, attempt.route)
+            if self.call.ending is not None or attempt.aborted:
+                reply = None
+            elif not wait:
+                self.runtime.started[attempt] = self.call
+                done = partial(self._report_started, attempt, slot)
+                keep_handle(attempt, slot.connection.start(message, headers, limit, done, sent))
+                return
+            elif self.body is None:
+                reply = slot.connection.call(message, headers, limit, partial(keep_handle, attempt), sent)
+            else:
+                reply = self._read(self.body, attempt, slot.connection, headers, sent)
+        except Exception as error:
+            self._release_after_error(attempt, slot, is_torn=slot is not None and slot.connection.is_torn)
+            reply = Reply("", raised=error)
+        except BaseException:  # Ctrl-C
+            if wait or attempt.handle is None:
+                self._release_after_error(attempt, slot, is_torn=not wait)
+            raise
+        self.report(attempt, reply, slot)
+
+    def _release_after_error(self, attempt: Attempt, slot: Slot[Any] | None, *, is_torn: bool) -> None:
+        """`is_torn` if the request may be under way without a handle, so that only closing its connection ends it."""
+        self.runtime.started.pop(attempt, None)
+        if slot is not None:
+            slot.pool.release(attempt, slot, replace=is_torn)
+
+    def _report_started(self, attempt: Attempt, slot: Slot[Any], reply: Reply) -> None:
+        self.runtime.started.pop(attempt, None)
+        self.report(attempt, reply, slot)
+
+    def _read(self, body: Body, attempt: Attempt, connection: Connection, headers: Headers, sent: Sent | None) -> Reply:
+        """No time limit goes on the wire: at the deadline the core ends the attempt, or lets it run on."""
+        reader, commit = body.new_reader(), partial(self.commit, attempt)
+
+        def receive(piece: bytes) -> Reply | None:
+            if (ending := body.receive(reader, commit, piece)) is None:
+                body.wait_for_room()
+            return ending
+
+        streamed = Streamed(self.request.message, receive)
+        reply = connection.call(streamed, headers, None, partial(keep_handle, attempt), sent)
+        if question := reader.question(reply):
+            reader.hear(connection.call(question[0], headers, question[1]))
+        return reader.end(reply)

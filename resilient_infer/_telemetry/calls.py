@@ -191,9 +191,8 @@ class AttemptWatch:
 
 
 def _aborted_as(ending: Ending | None) -> Outcome:
-    if ending is None:
-        return Outcome.LOST  # its replica stopped answering, and the call goes on
-    return ending.attempts[-1].outcome if ending.attempts else Outcome.CANCELLED
+    """The call's own failure, or else a cancel in favour of another attempt."""
+    return ending.attempts[-1].outcome if ending is not None and ending.attempts else Outcome.CANCELLED
 
 
 @harmless

@@ -51,6 +51,7 @@ def host_in(headers: Iterable[tuple[str, Any]]) -> str | None:
 
 
 Cancel = Callable[[], object]
+Sent = Callable[[], object]  # called at most once, on any thread, when the request's last byte has been written
 
 
 class Connection(Protocol):
@@ -59,18 +60,30 @@ class Connection(Protocol):
         """An exception, such as Ctrl-C, has left a call half started. Only closing ends that call."""
 
     def call(
-        self, message: Any, headers: Headers, timeout: float | None, offer: Callable[[Cancel], None] | None = None
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        offer: Callable[[Cancel], None] | None = None,
+        sent: Sent | None = None,
     ) -> Reply:
-        """Block until the reply. If the transport can end the call early, it hands `offer` the means."""
+        """Block until the reply. `offer` is handed a function that ends this call, and no other, from any thread."""
 
-    def start(self, message: Any, headers: Headers, timeout: float | None, done: Callable[[Reply], None]) -> Cancel:
+    def start(
+        self,
+        message: Any,
+        headers: Headers,
+        timeout: float | None,
+        done: Callable[[Reply], None],
+        sent: Sent | None = None,
+    ) -> Cancel:
         """Return at once, with a function that cancels. `done` is called exactly once, on any thread."""
 
     def close(self) -> None: ...
 
 
 class AsyncConnection(Protocol):
-    async def call(self, message: Any, headers: Headers, timeout: float | None) -> Reply: ...
+    async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply: ...
 
     async def close(self) -> None: ...
 
@@ -78,7 +91,7 @@ class AsyncConnection(Protocol):
 class Duplex(Protocol):
     """An open stream. Its methods do not block, and may be called from any thread."""
 
-    def send(self, body: bytes) -> None: ...
+    def send(self, body: bytes, sent: Sent | None) -> None: ...
 
     def has_room(self) -> bool:
         """False while much of what was sent has yet to be written."""
@@ -91,7 +104,6 @@ class Duplex(Protocol):
 
 class Transport(Protocol):
     wire: Wire
-    closes_to_cancel: bool  # a blocked call can only be ended by closing its connection
 
     @property
     def identity(self) -> Hashable:

@@ -11,8 +11,9 @@ import grpc
 
 from .._conditions import TaskCondition, ThreadCondition
 from .._threads import require_thread
-from .base import Headers, Reply
-from .grpc import GrpcMessage, failure, free_call
+from .base import Headers, Reply, Sent
+from .grpc_async import free_call
+from .grpc_terms import GrpcMessage, failure
 
 MAX_UNWRITTEN = 1 << 18  # bytes; enough that gRPC always has the next request at hand
 
@@ -58,15 +59,15 @@ class ThreadDuplex(_Backlog):
         may_read: Callable[[], bool],
     ) -> None:
         super().__init__(condition.notify)
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[bytes, Sent | None] | None] = queue.SimpleQueue()
         self._connection = connection
         self._call = _invoke(connection, message, headers, self._requests())
         self._call.add_done_callback(self._note_done)
         require_thread("stream reader", self._read, listener, condition, may_read)
 
-    def send(self, body: bytes) -> None:
+    def send(self, body: bytes, sent: Sent | None) -> None:
         self._sent += len(body)
-        self._outbox.put(body)
+        self._outbox.put((body, sent))
 
     def finish(self) -> None:
         self._outbox.put(None)
@@ -76,9 +77,12 @@ class ThreadDuplex(_Backlog):
         self._note_done(self._call)
 
     def _requests(self) -> Iterator[bytes]:
-        while (body := self._outbox.get()) is not None:
+        while (request := self._outbox.get()) is not None:
+            body, sent = request
             self._note_taken(body)
             yield body
+            if sent is not None:
+                sent()
 
     def _read(self, listener: Listener, condition: ThreadCondition, may_read: Callable[[], bool]) -> None:
         reply = Reply("CANCELLED")
@@ -118,13 +122,13 @@ class TaskDuplex(_Backlog):
     ) -> None:
         super().__init__(condition.notify)
         self._post, self._condition, self._may_read = loop.post, condition, may_read
-        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[bytes, Sent | None] | None] = asyncio.Queue()
         self._reply = Reply("CANCELLED")
         self._post(self._start, loop, connect, message, headers, listener)
 
-    def send(self, body: bytes) -> None:
+    def send(self, body: bytes, sent: Sent | None) -> None:
         self._sent += len(body)
-        self._post(self._outbox.put_nowait, body)
+        self._post(self._outbox.put_nowait, (body, sent))
 
     def finish(self) -> None:
         self._post(self._outbox.put_nowait, None)
@@ -140,9 +144,12 @@ class TaskDuplex(_Backlog):
         self._task.add_done_callback(lambda _: self._changed())
 
     async def _requests(self) -> AsyncIterator[bytes]:
-        while (body := await self._outbox.get()) is not None:
+        while (request := await self._outbox.get()) is not None:
+            body, sent = request
             self._note_taken(body)
             yield body
+            if sent is not None:
+                sent()
 
     async def _read(
         self, connect: Callable[[], Any], message: GrpcMessage, headers: Headers, listener: Listener

@@ -32,7 +32,6 @@ from .http_terms import (
 
 class HttpTransport:
     wire = Wire(cancel_stops_work=False, hides_drain=True, pools_sockets=True)
-    closes_to_cancel = False
 
     def __init__(self, settings: HttpSettings, tls: Callable[[], ssl.SSLContext] | None) -> None:
         """`tls` is called for each new socket, so that certificates can rotate."""

@@ -8,13 +8,13 @@ import socket
 import sys
 from typing import Any
 
-from .base import Headers, Reply
+from .base import Headers, Reply, Sent
 from .http_async_socket import AsyncSocket, ReadToTheEnd
 from .http_exchange import BadBody, Request
 from .http_origin import Origin, ipv4_first
 from .http_reply import ReplyBuilder
 from .http_stack import ProtocolStack
-from .http_terms import Receive, Sent, TooLarge, socket_path, split_address
+from .http_terms import Receive, TooLarge, socket_path, split_address
 from .streamed import Streamed
 
 if sys.version_info >= (3, 11):

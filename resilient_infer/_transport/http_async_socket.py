@@ -8,11 +8,11 @@ import socket
 from typing import Any, cast
 
 from .. import _forks
-from .base import Reply
+from .base import Reply, Sent
 from .http_exchange import PIECE, Exchange
 from .http_reply import ReplyBuilder
 from .http_socket import is_readable
-from .http_terms import MAX_ERROR_BODY, Sent, TooLarge
+from .http_terms import MAX_ERROR_BODY, TooLarge
 
 WRITE_SIZE = 1024 * 1024  # a transport copies what the socket does not take at once, so it gets little at a time
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from .base import Headers, Reply
+from .base import Headers, Reply, Sent
 from .http import HttpTransport
 from .http_async import AsyncSocketLink
 from .http_exchange import Request
@@ -24,7 +24,7 @@ from .http_origin import Origin
 from .http_pool import Hold
 from .http_reply import ReplyBuilder
 from .http_sync import SocketLink
-from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, HttpSettings, Receive, Sent, request_headers, status_code
+from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, HttpSettings, Receive, request_headers, status_code
 from .streamed import Streamed
 from .tls import TlsConfig, build_context, follow
 

@@ -22,8 +22,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from .. import _forks
 from .._core.terms import Route
 from .._threads import elastic_pool
-from .base import Cancel, Headers, Reply
-from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings, Sent
+from .base import Cancel, Headers, Reply, Sent
+from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings
 
 # Shorter than any server's own limit (MLServer's is 5 s), so that a request never crosses its close.
 KEEP_ALIVE = 3.0

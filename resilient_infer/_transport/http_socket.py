@@ -9,9 +9,8 @@ import ssl
 from math import inf
 from time import monotonic
 
-from .base import Reply
+from .base import Reply, Sent
 from .http_exchange import PIECE, Exchange
-from .http_terms import Sent
 
 # A limit on each wait lets a reply drip for ever. So a reply that has begun gets this many waits, and then must have
 # averaged this many bytes a second, which is less than any working network gives.

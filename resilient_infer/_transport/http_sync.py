@@ -9,14 +9,14 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from .base import Headers, Reply
+from .base import Headers, Reply, Sent
 from .http_exchange import BadBody, Request
 from .http_origin import Origin, ipv4_first
 from .http_pool import Hold
 from .http_reply import ReplyBuilder
 from .http_socket import Transfer, is_readable
 from .http_stack import ProtocolStack
-from .http_terms import Receive, Sent, TooLarge, socket_path, split_address
+from .http_terms import Receive, TooLarge, socket_path, split_address
 from .streamed import Streamed
 
 

@@ -20,7 +20,6 @@ MAX_ERROR_BODY = 2**20  # the rest of an error page is not read
 USER_AGENT = "resilient-infer"  # some gateways refuse a request without one
 JSON_LENGTH = "inference-header-content-length"  # binary tensors follow that many bytes of JSON
 
-Sent = Callable[[], object]  # called when the operating system has taken the last byte of a request
 Receive = Callable[[bytes], Any]  # takes each piece of a streamed reply, as `Streamed` describes
 
 _NAME = re.compile(r"[0-9A-Za-z_!#$%&'*+.^`|~-]+")

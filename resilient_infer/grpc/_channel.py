@@ -8,10 +8,10 @@ from typing import Any
 
 import grpc
 
-from .._runtime import dispatch
 from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.workers import Worker
+from .._triton import dispatch
 from ._endings import Concluded
 from ._requests import Inference, Method
 from ._result import InferResult, decode_result
@@ -76,7 +76,7 @@ class UnaryMethod(_SyncMethod):
         return Rpc().start(self.session, self.prepare_inference(inference), decode_result, self._callbacks)
 
     def _run(self, request: Request, decode: Any) -> Concluded:
-        concluded = Concluded(dispatch.run(self.session, request), decode)
+        concluded = Concluded(dispatch.for_threads(self.session, request).run(), decode)
         if concluded.failed:
             concluded.raise_local_error()
             raise Rpc.ended(concluded)

@@ -12,10 +12,10 @@ import grpc
 from .. import _signals
 from .._core.terms import Ending
 from .._records import Reason
-from .._runtime import dispatch
 from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.workers import Worker
+from .._triton import dispatch
 from ._endings import Concluded
 
 
@@ -27,7 +27,7 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
         self._ended = threading.Event()
         self._conclude: Callable[[], Concluded] | None = None
         self._concluded: Concluded | None = None
-        self._runner: dispatch.Background | None = None
+        self._runner: dispatch.Runner | None = None
         self._reason: Reason | None = None
         self._listeners: list[Callable[[], object]] = []
 
@@ -49,8 +49,8 @@ class Rpc(grpc.RpcError, grpc.Future, grpc.Call):  # type: ignore[type-arg]
             for listener in listeners:
                 callbacks.submit(listener)
 
-        runner = self._runner = dispatch.background(session, request, done)
-        runner.start()
+        runner = self._runner = dispatch.for_threads(session, request)
+        runner.start(done)
         if self._reason is Reason.CALLER_ERROR:
             self.concluded.raise_local_error()
         return self

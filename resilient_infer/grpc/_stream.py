@@ -16,19 +16,19 @@ from .. import _signals, _telemetry
 from .._conditions import ThreadCondition
 from .._error_types import for_callback
 from .._records import Reason
+from .._runtime.inbox import Inbox
 from .._runtime.pool import Pool
-from .._runtime.stream_inbox import Inbox
-from .._runtime.stream_legs import Leg
-from .._runtime.stream_order import Delivery
-from .._runtime.streams import Stream
 from .._threads import is_our_thread, require_thread
 from .._transport.base import Duplex, Headers, Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.grpc_duplex import ThreadDuplex
+from .._triton.stream import Stream
+from .._triton.stream_order import Delivery
+from .._triton.wire_stream import WireStream
 from ._endings import Concluded, to_error
 from ._requests import Method
 from ._rpc import Rpc
-from ._stream_codec import StreamCall, result_and_error, submit
+from ._stream_codec import StreamCall, new_inbox, result_and_error, submit
 
 _log = logging.getLogger("resilient_infer")
 
@@ -39,8 +39,10 @@ class Responses(StreamCall):
     def __init__(self, method: Method, requests: Iterable[Any], *args: Any, **options: Any) -> None:
         super().__init__(method, *args, **options)
         self._condition = condition = ThreadCondition()
-        inbox = Inbox(condition.notify)
-        self._open(partial(_open_leg, method.session.runtime.pool, self._message, condition, inbox), inbox)
+        inbox = new_inbox(condition.notify)
+        self._open(
+            partial(_open_duplex, method.session.runtime.connections.pool, self._message, condition, inbox), inbox
+        )
         require_thread("stream writer", contextvars.copy_context().run, _write, self._stream, condition, requests)
 
     def is_active(self) -> bool:
@@ -75,14 +77,19 @@ def _write(stream: Stream, condition: ThreadCondition, requests: Iterable[Any]) 
     stream.finish()
 
 
-def _open_leg(
-    pool: Pool[Any], message: GrpcMessage, condition: ThreadCondition, inbox: Inbox, leg: Leg, headers: Headers
+def _open_duplex(
+    pool: Pool[Any],
+    message: GrpcMessage,
+    condition: ThreadCondition,
+    inbox: Inbox[Delivery],
+    wire: WireStream,
+    headers: Headers,
 ) -> Duplex:
-    leg.slot = slot = pool.acquire(leg, leg.route)
+    wire.slot = slot = pool.acquire(wire, wire.route)
     try:
-        return ThreadDuplex(slot.connection, message, headers, leg, condition, inbox.has_room)
+        return ThreadDuplex(slot.connection, message, headers, wire, condition, inbox.has_room)
     except BaseException:
-        pool.release(leg, slot)
+        pool.release(wire, slot)
         raise
 
 

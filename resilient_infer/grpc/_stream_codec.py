@@ -23,18 +23,23 @@ from .._protocols.triton_streams import (
     is_final,
     source_of,
 )
+from .._records import Reason
+from .._runtime.inbox import Inbox
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
-from .._runtime.stream_inbox import Inbox
-from .._runtime.stream_legs import Item, Leg
-from .._runtime.stream_order import Delivery
-from .._runtime.streams import Stream
-from .._runtime.threads import BackgroundRunner
+from .._runtime.threads import ThreadDriver
 from .._transport.base import Duplex, Headers
 from .._transport.grpc import GrpcMessage
+from .._triton.stream import Stream
+from .._triton.stream_order import Delivery
+from .._triton.stream_request import Response
+from .._triton.wire_stream import WireStream
 from ._endings import Concluded
 from ._requests import Method, header_source
 from ._result import InferResult
+
+MAX_UNREAD = 4 << 20  # bytes; about what gRPC's own flow control lets through to a client that does not read
+OVERHEAD = 1 << 10  # what a response takes in memory beyond its bytes on the wire
 
 _messages: Any = service_pb2
 _numbers = itertools.count()
@@ -63,16 +68,16 @@ class StreamCall:
         self._arguments = (method.session, header_source(metadata), checked_timeout("stream_timeout", timeout))
         self.last_error: Exception | None = None
 
-    def _open(self, open_leg: Callable[[Leg, Headers], Duplex], inbox: Inbox) -> None:
-        """Neither `open_leg` nor the writer may hold this object, or nothing would show that the caller drops it."""
+    def _open(self, open_duplex: Callable[[WireStream, Headers], Duplex], inbox: Inbox[Delivery]) -> None:
+        """Neither `open_duplex` nor the writer may hold this object, or nothing would show that the caller drops it."""
         session, headers, timeout = self._arguments
         self._inbox = inbox
         ask = partial(_ask_if_decoupled, session, headers)
-        self._stream = Stream(session, headers, timeout, open_leg, _decode, inbox.put, ask)
+        self._stream = Stream(session, headers, timeout, open_duplex, _decode, partial(_deliver, inbox), ask)
 
     def __del__(self) -> None:
         if hasattr(self, "_stream") and not self._stream.has_ended and not self._stream.is_inherited:
-            self._inbox.drop()
+            self._inbox.discard()
 
     def cancel(self) -> bool:
         return self._stream.cancel()
@@ -82,11 +87,11 @@ class StreamCall:
         asked = delivery.context if isinstance(delivery.context, _Asked) else _Asked("", True)
         concluded = None if delivery.failure is None else Concluded(delivery.failure, None)
         error = None if concluded is None else concluded.as_error()
-        if delivery.item is None:
+        if delivery.response is None:
             assert concluded is not None
             response = _messages.ModelStreamInferResponse(error_message=concluded.details() or str(concluded.code()))
         else:
-            response = delivery.item.payload
+            response = delivery.response.payload
         inner = response.infer_response
         if asked.stand_in_id:
             inner.id = ""
@@ -98,6 +103,18 @@ class StreamCall:
         may_be_bare = not inner.model_version or asked.model in self._stream.decoupled
         is_bare_final = may_be_bare and not (response.error_message or inner.outputs) and is_final(inner)
         return None if is_bare_final and not asked.wants_empty_final else response
+
+
+def new_inbox(changed: Callable[[], object]) -> Inbox[Delivery]:
+    return Inbox(MAX_UNREAD, changed)
+
+
+def _deliver(inbox: Inbox[Delivery], delivery: Delivery) -> None:
+    context, response, failure = delivery
+    if context is None:  # as in gRPC, a cancel discards what was not taken
+        inbox.close(delivery, discard=failure is not None and failure.reason is Reason.CANCELLED)
+    else:
+        inbox.put(delivery, OVERHEAD + response.size if response is not None and response.size else 0)
 
 
 def submit(stream: Stream, request: Any) -> None:
@@ -112,20 +129,20 @@ def submit(stream: Stream, request: Any) -> None:
     stream.submit(spec, body, request.id or stand_in_id, _Asked(stand_in_id, wants_final, request.model_name))
 
 
-def _decode(body: bytes) -> Item:
+def _decode(body: bytes) -> Response:
     try:
         response = _messages.ModelStreamInferResponse.FromString(body)
     except DecodeError:
         raise ValueError("Exception deserializing response!") from None
     inner, error = response.infer_response, response.error_message
-    return Item(inner.id, is_final(inner), error, response, source_of(inner), inner.model_name, len(body))
+    return Response(inner.id, is_final(inner), error, response, source_of(inner), inner.model_name, len(body))
 
 
 def _ask_if_decoupled(
     session: Session, headers: Callable[[], Headers], query: CallSpec, tell: Callable[[bool | None], None]
 ) -> None:
     request = Request(query, config_request(query.model, query.version), headers, CONFIG_TIMEOUT, origin=None)
-    BackgroundRunner(session, request, lambda ending: tell(is_decoupled(ending.reply))).start()
+    ThreadDriver(session, request).start(lambda ending: tell(is_decoupled(ending.reply)))
 
 
 def result_and_error(call: object, response: Any) -> tuple[InferResult | None, Exception | None]:

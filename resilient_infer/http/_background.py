@@ -15,8 +15,8 @@ from .. import _forks, _signals
 from .._core.terms import Ending
 from .._runtime.request import Request
 from .._runtime.session import Session
-from .._runtime.threads import BackgroundRunner
-from .._runtime.workers import scheduler
+from .._runtime.threads import ThreadDriver
+from .._runtime.workers import Worker
 from .._threads import is_our_thread
 from ._common import MAX_RESPONSE_SIZE
 
@@ -59,6 +59,7 @@ class Backlog:
         self._changed = threading.Condition()
         self._queue: deque[tuple[Request, Pending]] = deque()
         self._running = 0
+        self._starter = Worker("backlog")  # starting a call may run the caller's plugin, so the timer does not do it
         self._starting: set[int] = set()  # threads
 
     def submit(self, request: Request, pending: Pending) -> None:
@@ -93,10 +94,10 @@ class Backlog:
                     ready.append(self._queue.popleft())
                 self._changed.notify_all()
             for each in ready:  # not from here, where calls that fail at once would nest
-                scheduler.submit(partial(self._start, *each))
+                self._starter.submit(partial(each[0].in_context, self._start, *each))
 
         self._starting.add(thread := threading.get_ident())
         try:
-            BackgroundRunner(self._session, request, done).start()
+            ThreadDriver(self._session, request).start(done)
         finally:
             self._starting.discard(thread)

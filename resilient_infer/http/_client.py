@@ -16,11 +16,11 @@ from tritonclient.http._client import InferenceServerClient as StockClient
 from .._codec.decoder import Decoder
 from .._core.terms import Ending
 from .._forks import PerProcess
-from .._runtime import dispatch
 from .._runtime.request import Request, checked_timeout
 from .._transport.base import Reply
 from .._transport.http import BROKEN, HttpSettings
 from .._transport.http_exchange import BadReply
+from .._triton import dispatch
 from ..discovery._target import Url, parse_url
 from ..policy import Policy
 from . import _tls
@@ -168,7 +168,9 @@ class InferenceServerClient(HttpClientBase, StockClient):
         return request
 
     def _run(self, request: Request) -> Response:
-        return refuse_web_page(request, self._conclude(dispatch.run(self._resilient_session, request), _native_error))
+        return refuse_web_page(
+            request, self._conclude(dispatch.for_threads(self._resilient_session, request).run(), _native_error)
+        )
 
 
 _own_post = InferenceServerClient._post  # whatever wraps or replaces it expects the whole body

@@ -207,7 +207,7 @@ def test_an_asyncio_client_is_made_outside_a_loop_and_used_in_several(fleet, kin
     for number in range(3):
         result = asyncio.run(client.infer("echo", clients.inputs(X=np.array([number]))))
         assert result.as_numpy("X").item() == number
-    assert not registry.current.runtimes()[0]._loop_pools
+    assert not registry.current.runtimes()[0].connections._loop_pools
 
 
 @pytest.mark.parametrize("kind", ["grpc", "http"])

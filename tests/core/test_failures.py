@@ -250,7 +250,7 @@ def test_calls_on_a_frozen_replica_are_rescued_without_hedging(can_block, latenc
     world.run(1.7)
     assert not failed(jobs)
     assert world.status("a").state == "out"
-    assert any(job.sent[0].blocking for job in jobs) == (can_block and latency < 0.01)
+    assert any(job.blocked for job in jobs) == (can_block and latency < 0.01)
 
 
 def test_nothing_is_rescued_or_cancelled_when_every_replica_is_silent():
@@ -314,7 +314,7 @@ def test_a_blocked_call_leaves_a_frozen_replica_for_one_that_has_just_returned()
     world["a"].set("frozen")
     world.after(5, world["b"].set, "up")
     job = world.call(can_block=True)
-    assert (job.sent[0].blocking, job.reason, job.took < 6) == (True, None, True)
+    assert (job.blocked, job.reason, job.took < 6) == (True, None, True)
 
 
 @pytest.mark.parametrize(("duration", "attempts"), [(0.15, 1), (10**6, 2)])

@@ -167,10 +167,10 @@ def test_calls_on_a_hung_model_are_copied_in_time_for_a_deadline_of_under_ten_la
 
 
 def test_a_sync_call_blocks_unless_a_copy_could_help():
-    assert warmed(latency=0.001).call(can_block=True).sent[0].blocking
-    assert not warmed(latency=0.05).call(can_block=True).sent[0].blocking
-    assert warmed(1, latency=0.05).call(can_block=True).sent[0].blocking
-    assert not World().call(can_block=True).sent[0].blocking
+    assert warmed(latency=0.001).call(can_block=True).blocked
+    assert not warmed(latency=0.05).call(can_block=True).blocked
+    assert warmed(1, latency=0.05).call(can_block=True).blocked
+    assert not World().call(can_block=True).blocked
 
 
 def test_requests_cancelled_over_http_count_as_load_for_one_usual_latency():
@@ -188,14 +188,14 @@ def test_a_brief_call_without_a_hedge_is_rescued_from_a_model_that_hangs(callers
     jobs = world.callers(callers, 2.5, timeout=3, can_block=True)
     world.at(0.3, world["a"].set, "hung")
     world.run(6)
-    assert not failed(jobs) and any(job.sent[0].blocking and job.route == ["a", "b"] for job in jobs)
+    assert not failed(jobs) and any(job.blocked and job.route == ["a", "b"] for job in jobs)
 
 
 def test_a_brief_call_that_is_only_slow_is_not_cut_off():
     world = warmed(latency=0.001)
     job = world.call(can_block=True, timeout=3, duration=lambda server: 2)
     world.assert_at_rest()
-    assert job.sent[0].blocking and job.kinds == ["first", "rescue"] and job.reason is None
+    assert job.blocked and job.kinds == ["first", "rescue"] and job.reason is None
     assert job.took == pytest.approx(2, abs=0.01) and not any(each.cancellations for each in world.servers.values())
 
 
@@ -218,4 +218,4 @@ def test_a_short_call_is_ready_for_a_hedge_only_if_hedges_would_save_more_than_t
     world = World(policy=Policy(hedging=False))
     for number in range(512):
         world.call(duration=lambda server, number=number: usual if number % every else stall)
-    assert world.start(can_block=True, policy=Policy()).sent[0].blocking is not is_ready
+    assert world.start(can_block=True, policy=Policy()).blocked is not is_ready

@@ -13,6 +13,7 @@ from resilient_infer._core.calls import new_call
 from resilient_infer._core.cluster import TICK, Cluster
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.terms import CallSpec, Finding, Front, Kind, Listing, ProbeResult, Server, Verdict, Wire
+from resilient_infer._runtime.blocking import should_block
 
 from ..support.waiting import leftovers
 
@@ -148,7 +149,8 @@ class Job:
         self.deadline = inf if timeout is None else world.now + timeout
         self.sent, self.executions, self._blocked_in, self._timer = [], 0, None, inf
         spec.patient = timeout is not None
-        self.call = new_call(world.cluster, spec, policy, self.deadline, can_block=can_block)
+        self.call = new_call(world.cluster, spec, policy, self.deadline)
+        self._can_block, self.blocked = can_block, False
         self.call.owner = self
         self.step()
 
@@ -169,6 +171,10 @@ class Job:
     def kinds(self):
         return [attempt.kind for attempt in self.sent]
 
+    def wake(self):
+        self._can_block &= self._blocked_in is None
+        self.step(self._blocked_in is not None)
+
     def step(self, assisted=False):
         world, call = self.world, self.call
         while (assisted or self._blocked_in is None) and (attempt := call.advance(world.now)) is not None:
@@ -176,13 +182,15 @@ class Job:
             self.sent.append(attempt)
             server = world.served_by[attempt] = world.connect(attempt.route)
             server.receive(attempt, self)
-            if attempt.blocking:
-                assert not assisted
+            if self._can_block and not assisted and should_block(call, attempt):
+                self.blocked = True
                 self._blocked_in = attempt
             if self.deadline < inf and not attempt.spared_for:
                 world.at(self.deadline, self._expire, attempt)
         if call.ending is not None and self.ended is None:
             self.ended, self.first_ending = world.now, call.ending
+            if (held := self._blocked_in) and not (held.finished or held.aborted):
+                world.cluster.abort(held, world.now)
             if self.then:
                 self.then()
         elif self._blocked_in is None and call.wake_at < inf and call.wake_at != self._timer:
@@ -305,9 +313,7 @@ class World:
         self.cluster.effects.clear()
         for effect in pending:
             if isinstance(effect, effects.Wake):
-                self.after(self.wake_lag, effect.call.owner.step)
-            elif isinstance(effect, effects.Assist):
-                self.after(0, effect.call.owner.step, True)
+                self.after(self.wake_lag, effect.call.owner.wake)
             elif isinstance(effect, effects.Abort):
                 self.served_by[effect.attempt].cancel(effect.attempt)
             elif isinstance(effect, effects.Attend):

@@ -11,7 +11,7 @@ import pytest
 
 from resilient_infer import CancelToken, Client, InferenceError, Reason
 from resilient_infer._protocols.messages import ModelStreamInferResponse, PredictionResponse
-from resilient_infer._runtime import bodies
+from resilient_infer._runtime.body import MAX_QUEUED
 
 from ..support.waiting import PATIENCE, all_leftovers, our_threads, wait_until
 from .wire import CHUNKED, LAST_CHUNK, chunk, raw_grpc, raw_http, refusing, response
@@ -233,7 +233,7 @@ def test_a_slow_consumer_holds_the_server_back(native):
     with raw_http(answer) as (address, _):
         stream = native(address, protocol="torchserve-http").stream("m", b"")
         assert is_blocked.wait(PATIENCE)
-        assert len(list(itertools.islice(stream, bodies.MAX_QUEUED + 1))) == bodies.MAX_QUEUED + 1
+        assert len(list(itertools.islice(stream, MAX_QUEUED + 1))) == MAX_QUEUED + 1
 
 
 def test_a_torchserve_grpc_stream_that_is_left_is_read_to_its_end(native):

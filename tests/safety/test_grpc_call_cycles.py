@@ -9,9 +9,9 @@ import grpc.aio
 import pytest
 
 from resilient_infer._conditions import TaskCondition
-from resilient_infer._transport import grpc_feed
 from resilient_infer._transport.grpc import AsyncGrpcConnection, GrpcMessage
 from resilient_infer._transport.grpc_duplex import TaskDuplex
+from resilient_infer._transport.streamed import Streamed
 from resilient_infer.testing import Fleet
 
 from ..support.waiting import until
@@ -23,8 +23,12 @@ async def unary(connection):
     await connection.call(MESSAGE, (), None)
 
 
-async def feed(connection):
-    await grpc_feed.read_async(connection, SimpleNamespace(request=MESSAGE), ())
+async def upload(connection):
+    await connection.call(MESSAGE, (), None, list)
+
+
+async def streamed(connection):
+    await connection.call(Streamed(MESSAGE, print), (), None)
 
 
 async def duplex(connection):
@@ -35,7 +39,7 @@ async def duplex(connection):
     await ended.wait()
 
 
-@pytest.mark.parametrize("begin", [unary, feed, duplex])
+@pytest.mark.parametrize("begin", [unary, upload, streamed, duplex])
 def test_a_call_that_is_cancelled_as_it_begins_is_freed_at_once(begin, monkeypatch):
     calls, init = [], grpc.aio._call.Call.__init__
 
@@ -46,7 +50,7 @@ def test_a_call_that_is_cancelled_as_it_begins_is_freed_at_once(begin, monkeypat
 
     async def main(address):
         async with grpc.aio.insecure_channel(address) as channel:
-            await asyncio.wait([asyncio.ensure_future(begin(AsyncGrpcConnection(channel, None, address)))])
+            await asyncio.wait([asyncio.ensure_future(begin(AsyncGrpcConnection(lambda: channel, None, address)))])
             await until(lambda: calls[0]() is None, "the call has been freed")
 
     monkeypatch.setattr(grpc.aio._call.Call, "__init__", cancelling)

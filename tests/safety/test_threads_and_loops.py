@@ -18,8 +18,7 @@ import uvloop
 from tritonclient.grpc import InferenceServerClientPlugin
 
 from resilient_infer import InferenceError, Reason
-from resilient_infer._core import rescue
-from resilient_infer._core.latency import Latency
+from resilient_infer._runtime import tasks, threads
 from resilient_infer.testing import Fleet
 
 from ..support.load import Load
@@ -37,7 +36,7 @@ class Gate:
 
     def __call__(self, inputs):
         self.held.append(None)
-        self.opened.wait(PATIENCE)
+        self.opened.wait(2 * PATIENCE)
         return inputs
 
 
@@ -235,15 +234,32 @@ def test_a_program_that_closes_nothing_exits_silently_without_waiting_for_its_ca
 
 
 @pytest.mark.parametrize("kind", kinds.SYNC + (kinds.ASYNC if sys.version_info >= (3, 11) else []))
-def test_a_caller_that_is_blocked_in_a_brief_call_is_freed_when_a_copy_wins(kind, monkeypatch):
-    monkeypatch.setattr(Latency, "is_brief", lambda self, ahead: True)
-    monkeypatch.setattr(rescue, "STALLED_LEAST", 0.2)
-    gate = Gate()
-    with Fleet(2, models={"echo": lambda inputs: inputs if gate.held else gate(inputs)}) as fleet:
+def test_a_caller_that_is_blocked_is_freed_when_a_copy_wins_and_its_neighbours_go_on(kind, gate, monkeypatch):
+    def echo(inputs):
+        if stalls:
+            stalls.pop()
+            return gate(inputs)
+        return inputs
+
+    def call(model):
+        if (pending := kinds.echo(client, model)) is not None:
+            asyncio.run(pending)
+
+    for driver in (threads, tasks):
+        monkeypatch.setattr(driver, "should_block", lambda call, attempt: len(call.live) == 1)
+    stalls, neighbours = [], []
+    with Fleet(2, models={"echo": echo, "held": gate}) as fleet, ThreadPoolExecutor(8) as callers:
         try:
             client = new(kind, fleet)
-            if (pending := kinds.echo(client)) is not None:
-                asyncio.run(pending)
-            assert [replica.executions for replica in fleet] == [1, 1] and len(gate.held) == 1
+            for _ in range(40):
+                call("echo")
+            before = [replica.executions for replica in fleet]
+            while any(replica.executions == count for replica, count in zip(fleet, before, strict=True)):
+                neighbours.append(callers.submit(call, "held"))
+                wait_until(lambda: len(gate.held) == len(neighbours), "the neighbour is being served")
+            stalls.append(None)
+            callers.submit(call, "echo").result(PATIENCE)
+            assert not stalls and not any(neighbour.done() for neighbour in neighbours)
         finally:
             gate.opened.set()
+        assert [neighbour.result(PATIENCE) for neighbour in neighbours] == [None] * len(neighbours)

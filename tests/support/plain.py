@@ -11,7 +11,7 @@ from resilient_infer._protocols import messages
 from resilient_infer._protocols.http_status import error_text
 from resilient_infer._protocols.native import PROTOCOLS
 from resilient_infer._transport.base import Reply
-from resilient_infer._transport.grpc import GrpcMessage, failure
+from resilient_infer._transport.grpc_terms import GrpcMessage, failure
 from resilient_infer._transport.http import BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage
 
 from .waiting import PATIENCE

@@ -15,4 +15,4 @@ def own_registry():
             yield
         finally:
             for runtime in fresh.runtimes():  # or its last probes would show up among later events
-                runtime.monitor.stop(time.monotonic() + 10)
+                runtime.stop(time.monotonic() + 10)

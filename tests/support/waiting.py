@@ -79,9 +79,4 @@ def all_leftovers():
 
 def open_connections():
     runtimes = registry.current.runtimes()
-    return [
-        slot
-        for runtime in runtimes
-        for pool in (runtime.pool, *runtime._loop_pools.values())
-        for slot in list(pool._current)
-    ]
+    return [slot for runtime in runtimes for pool in runtime.connections.pools() for slot in list(pool._current)]

@@ -10,9 +10,9 @@ from typing import Any
 import grpc.aio
 
 from ..._records import Reason
-from ..._runtime import dispatch
 from ..._runtime.request import Request
 from ..._runtime.session import Session
+from ..._triton import dispatch
 from .._endings import AioRpc, Concluded
 from .._requests import Inference, Method
 from .._result import InferResult, decode_result

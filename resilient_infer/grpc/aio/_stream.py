@@ -11,18 +11,18 @@ import grpc.aio
 
 from ..._conditions import TaskCondition
 from ..._records import Reason
+from ..._runtime.inbox import Inbox
 from ..._runtime.loop_pool import LoopPool
-from ..._runtime.stream_inbox import Inbox
-from ..._runtime.stream_legs import Leg
-from ..._runtime.stream_order import Delivery
-from ..._runtime.streams import Stream
 from ..._transport.base import Duplex, Headers, Reply
 from ..._transport.grpc import GrpcMessage
 from ..._transport.grpc_duplex import TaskDuplex
+from ..._triton.stream import Stream
+from ..._triton.stream_order import Delivery
+from ..._triton.wire_stream import WireStream
 from .._endings import AioRpc, Concluded
 from .._requests import Method
 from .._result import InferResult
-from .._stream_codec import StreamCall, result_and_error, submit
+from .._stream_codec import StreamCall, new_inbox, result_and_error, submit
 
 # Each request is kept until it is answered, so that it can be sent again. Triton reads without limit, so flow control
 # alone would let an endless source outrun that.
@@ -37,10 +37,10 @@ class Responses(StreamCall):
 
     def __init__(self, method: Method, requests: AsyncIterable[Any] | Iterable[Any], **options: Any) -> None:
         super().__init__(method, **options)
-        pool = method.session.runtime.loop_pool()
+        pool = method.session.runtime.connections.loop_pool()
         self._condition = condition = TaskCondition(pool.post)
-        inbox = Inbox(condition.notify)
-        self._open(partial(_open_leg, pool, self._message, condition, inbox), inbox)
+        inbox = new_inbox(condition.notify)
+        self._open(partial(_open_duplex, pool, self._message, condition, inbox), inbox)
         writer = pool.spawn(_Writer(self._stream, condition).write(requests))
         pool.spawn(_cancel_at_end(writer, condition, inbox))
 
@@ -110,17 +110,22 @@ class _Writer:
         return len(self._stream) < scale * MAX_UNANSWERED and self._stream.kept_bytes < scale * MAX_UNANSWERED_BYTES
 
 
-def _open_leg(
-    pool: LoopPool, message: GrpcMessage, condition: TaskCondition, inbox: Inbox, leg: Leg, headers: Headers
+def _open_duplex(
+    pool: LoopPool,
+    message: GrpcMessage,
+    condition: TaskCondition,
+    inbox: Inbox[Delivery],
+    wire: WireStream,
+    headers: Headers,
 ) -> Duplex:
     def connect() -> object:
-        leg.slot = pool.acquire(leg, leg.route)
-        return leg.slot.connection
+        wire.slot = pool.acquire(wire, wire.route)
+        return wire.slot.connection
 
-    return TaskDuplex(pool, connect, message, headers, leg, condition, inbox.has_room)
+    return TaskDuplex(pool, connect, message, headers, wire, condition, inbox.has_room)
 
 
-async def _cancel_at_end(writer: asyncio.Task[None], condition: TaskCondition, inbox: Inbox) -> None:
+async def _cancel_at_end(writer: asyncio.Task[None], condition: TaskCondition, inbox: Inbox[Delivery]) -> None:
     """The writer may be waiting for the caller's next request."""
     writer.add_done_callback(lambda _: condition.notify())
     await condition.wait_for(lambda: inbox.end is not None or writer.done())

@@ -11,10 +11,10 @@ from tritonclient.http.aio import InferenceServerClient as StockClient
 
 from ..._client_base import AsyncClientBase
 from ..._core.terms import Ending
-from ..._runtime import dispatch
 from ..._runtime.request import checked_timeout
 from ..._transport.http import HttpSettings
 from ..._transport.tls import TlsConfig, build_context, follow
+from ..._triton import dispatch
 from ...discovery._target import Url, parse_url
 from ...policy import Policy
 from .._common import MAX_RESPONSE_SIZE, STOCK_TIMEOUT, HttpClientBase, body_limit, open_session, refuse_web_page

@@ -6,9 +6,9 @@ import pytest
 
 from resilient_infer import Policy, Reason
 from resilient_infer._core.terms import CallSpec, Kind, SequenceStep
-from resilient_infer._runtime.stream_legs import Item
-from resilient_infer._runtime.streams import Entry, Stream
 from resilient_infer._transport.base import Reply
+from resilient_infer._triton.stream import Stream
+from resilient_infer._triton.stream_request import Response, StreamRequest
 from resilient_infer.grpc._requests import open_session
 
 from ..support.waiting import PATIENCE, wait_until
@@ -17,7 +17,7 @@ BROKEN = Reply("UNAVAILABLE", message="Stream removed (Socket closed)")
 
 
 class Wires:
-    """Requests are their own ids, and responses are passed as items."""
+    """Requests are their own ids, and responses are passed undecoded."""
 
     def __init__(self, url):
         session = open_session(url, False, (None, None, None), None, None, None, Policy())
@@ -27,12 +27,12 @@ class Wires:
     def _ask(self, query, tell_if_decoupled):
         tell_if_decoupled(True)
 
-    def _open(self, leg, headers):
+    def _open(self, wire, headers):
         sent = self.sent
 
         class Duplex:
-            def send(self, body):
-                sent[body] = leg
+            def send(self, body, when_sent):
+                sent[body] = wire
 
             finish = cancel = list
 
@@ -43,11 +43,11 @@ class Wires:
 
     def answer(self, name, payload=None, is_final=True):
         wait_until(lambda: name in self.sent, f"{name} is sent")
-        self.sent[name].received(Item(name, is_final, "", payload or name))
+        self.sent[name].received(Response(name, is_final, "", payload or name))
 
     def next(self):
         delivery = self.delivered.get(timeout=PATIENCE)
-        return delivery.failure.reason if delivery.failure else delivery.item.payload
+        return delivery.failure.reason if delivery.failure else delivery.response.payload
 
 
 @pytest.fixture
@@ -61,14 +61,14 @@ def test_a_step_does_not_overtake_one_whose_loss_has_yet_to_be_reported(wires, m
     wires.submit("start", sequence=SequenceStep(1, True, False))
     wires.answer("start")
     wires.submit("second", sequence=SequenceStep(1, False, False))
-    report = Entry.report
+    report = StreamRequest.report
 
-    def report_late(entry, attempt, reply):
-        if entry.id == "second":
+    def report_late(request, attempt, reply):
+        if request.id == "second":
             wires.submit("third", sequence=SequenceStep(1, False, False))
-        report(entry, attempt, reply)
+        report(request, attempt, reply)
 
-    monkeypatch.setattr(Entry, "report", report_late)
+    monkeypatch.setattr(StreamRequest, "report", report_late)
     wires.sent["second"].ended(BROKEN)
     assert [wires.next() for _ in range(3)] == ["start", Reason.SEQUENCE_LOST, Reason.SEQUENCE_LOST]
     assert "third" not in wires.sent
@@ -78,7 +78,7 @@ def test_answers_wait_for_a_request_that_was_sent_again_unless_their_model_is_de
     wires.submit("refused", "other")
     wires.submit("one")
     wires.submit("two")
-    wires.sent.pop("refused").received(Item("refused", True, "Exceeds maximum queue size", None))
+    wires.sent.pop("refused").received(Response("refused", True, "Exceeds maximum queue size", None))
     wires.answer("one")
     assert wires.delivered.empty()
     wires.answer("two", "part of two", is_final=False)
@@ -90,7 +90,7 @@ def test_answers_wait_for_a_request_that_was_sent_again_unless_their_model_is_de
 def test_a_stream_that_is_cut_short_delivers_nothing_that_would_be_taken_for_an_earlier_answer(wires):
     wires.submit("refused")
     wires.submit("next")
-    wires.sent.pop("refused").received(Item("refused", True, "Exceeds maximum queue size", None))
+    wires.sent.pop("refused").received(Response("refused", True, "Exceeds maximum queue size", None))
     wires.answer("next")
     wait_until(lambda: "refused" in wires.sent, "it has been sent again")
     wires.stream.cancel(Reason.DEADLINE)

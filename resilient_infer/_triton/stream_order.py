@@ -11,14 +11,14 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from .._core.terms import Ending
-from .stream_legs import Item
+from .stream_request import Response
 
 
 class Delivery(NamedTuple):
     """A response, or the failure of one request, or with no `context` the end of the stream."""
 
     context: object
-    item: Item | None
+    response: Response | None
     failure: Ending | None
 
 

@@ -1,0 +1,135 @@
+"""Runs a plan: an operation such as `load_model`, which takes several calls under one deadline."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import queue
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from .. import _signals
+from .._core import plans
+from .._core.effects import Restore
+from .._core.terms import CallSpec, Ending, Kind, Scope
+from .._records import Reason
+from .._runtime.cluster_runtime import ClusterRuntime
+from .._runtime.loop_pool import LoopPool
+from .._runtime.request import Request, deadline_after, time_until
+from .._runtime.session import Session
+from .._runtime.tasks import TaskDriver
+from .._runtime.threads import ThreadDriver
+from .._threads import require_thread, start_thread
+from .._transport.base import Reply
+from ..policy import Policy
+
+_log = logging.getLogger("resilient_infer")
+
+
+class PlanRunner:
+    def __init__(self, session: Session, request: Request, plan: plans.Plan) -> None:
+        self._session, self._request, self._plan = session, request, plan
+        self._runtime = session.runtime_for(request.host)
+        self._deadline = deadline_after(request.timeout)
+        self._steps: list[plans.Leg] = []
+        self._endings: list[Ending] = []
+        self._drivers: list[ThreadDriver] = []
+        self._is_cancelled = False
+
+    @classmethod
+    def of(cls, session: Session, request: Request) -> PlanRunner:
+        runtime = session.runtime_for(request.host)
+        runtime.restore = partial(start_thread, "restore", _restore, runtime)
+        return cls(session, request, plans.plan_for(runtime.cluster, request.spec, session.policy, request, monotonic))
+
+    def run(self) -> Ending:
+        endings: list[Ending] | None = None
+        try:
+            while not self._is_cancelled and (requests := self._advance(endings)) is not None:
+                endings = self._run_together(requests)
+        except BaseException:
+            self.cancel()
+            raise
+        return Ending(Reason.CANCELLED, None) if self._is_cancelled else self._result()
+
+    def start(self, done: Callable[[Ending], object]) -> None:
+        require_thread("plan", self._request.in_context, lambda: done(self.run()))
+
+    async def run_async(self) -> Ending:
+        endings: list[Ending] | None = None
+        while (requests := self._advance(endings)) is not None:
+            endings = list(await asyncio.gather(*(TaskDriver(self._session, each).run() for each in requests)))
+        return self._result()
+
+    def cancel(self) -> bool:
+        self._is_cancelled = True
+        for driver in self._drivers:
+            driver.cancel()
+        return True
+
+    def time_left(self) -> float | None:
+        return time_until(self._deadline)
+
+    def _run_together(self, requests: list[Request]) -> list[Ending]:
+        boxes: list[queue.SimpleQueue[Ending]] = [queue.SimpleQueue() for _ in requests]
+        for request, box in zip(requests, boxes, strict=True):
+            driver = ThreadDriver(self._session, request)
+            self._drivers.append(driver)
+            driver.start(box.put)
+        if self._is_cancelled:
+            self.cancel()
+        return [_signals.take(box) for box in boxes]
+
+    def _advance(self, endings: list[Ending] | None) -> list[Request] | None:
+        """The calls to make next, or None at the end."""
+        if endings is not None:
+            endings = [self._read(step, ending) for step, ending in zip(self._steps, endings, strict=True)]
+        try:
+            self._steps = self._runtime.decide(
+                lambda now: next(self._plan) if endings is None else self._plan.send(endings)
+            )
+        except StopIteration as stop:
+            self._endings = stop.value
+            return None
+        return [self._request_for(step) for step in self._steps]
+
+    def _request_for(self, step: plans.Leg) -> Request:
+        own = replace(self._request, spec=step.spec, timeout=self.time_left())
+        if isinstance(step.request, Request):  # the caller's, or an earlier one that a replica has missed
+            return replace(step.request, spec=own.spec, timeout=own.timeout, origin=own.origin)
+        assert isinstance(step.request, plans.Question)
+        return replace(own, message=self._runtime.protocol.question(step.request, step.spec.subject))
+
+    def _read(self, step: plans.Leg, ending: Ending) -> Ending:
+        if isinstance(step.request, plans.Question) and ending.reason is None and isinstance(ending.reply, Reply):
+            return replace(ending, reply=self._runtime.protocol.answer(step.request, ending.reply))
+        return ending
+
+    def _result(self) -> Ending:
+        spec = self._request.spec
+        if spec.scope is Scope.MERGE and len(self._endings) > 1:
+            replies = [ending.reply for ending in self._endings if isinstance(ending.reply, Reply)]
+            return Ending(None, self._runtime.protocol.merge(spec, replies))
+        return self._endings[0] if self._endings else Ending(None, None)
+
+
+def _restore(runtime: ClusterRuntime, effect: Restore) -> None:
+    """Gives a replica the models, settings and shared memory that this process has set up and it lacks."""
+    node, session = effect.node, Session(runtime.target, runtime.transport, runtime.protocol, Policy())
+    try:
+        request = Request(CallSpec(Kind.CONTROL), None, runtime.headers_for_probe, None, runtime.host)
+        runner = PlanRunner(session, request, plans.restore(runtime.cluster, node, monotonic))
+        slot = runtime.connections.slot_in_use(node.route) if node.is_fronted else None
+        if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
+            slot.pool.run_from_thread(runner.run_async, None)
+        else:
+            runner.run()
+    except TimeoutError:
+        _log.debug("%s: the event loop stopped while %s was being restored", runtime.target.label, node.address)
+    except Exception:
+        _log.exception("%s: could not restore the state of %s", runtime.target.label, node.address)
+    finally:
+        runtime.decide(runtime.cluster.ledger.restore_ended, node)
+        session.close()
