@@ -12,16 +12,17 @@ from .._core.terms import CallSpec, ProbeResult, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 
-ANY_STATUS = "?"  # for errors that come with words alone
+ANY_STATUS = "?"  # the status of an error that has only a message, as on a Triton stream
 
-# What a connection can do to a request, over any transport.
+# These failures of a connection are the same over every transport.
 NOT_SENT = Verdict(Outcome.NOT_SENT, "it cannot be reached")
 TLS_REFUSED = Verdict(Outcome.CALLER_ERROR, "its TLS settings and ours do not agree", is_bad_tls=True)
 LOST = Verdict(Outcome.LOST, "its connections keep breaking")
 
 SUCCESS = Verdict(Outcome.SUCCESS)
-# A model can raise the words of these three, or pass them on from a server that it calls. Whether a model is ready
-# can be checked. Whether a queue was full cannot.
+# A model can raise the same errors as the next three, or pass them on from a server that it calls, so they do not
+# prove that the request did not run. The first two can be checked by asking the server whether the model is ready.
+# Nothing can show afterwards that a queue was full.
 NOT_READY = Verdict(Outcome.NOT_READY, "the model is loading, or the server is stopping", needs_check=True)
 UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, "it does not have the model", needs_check=True)
 BUSY = Verdict(Outcome.BUSY, may_have_run=True)
@@ -29,8 +30,8 @@ WORKER_DIED = Verdict(Outcome.LOST, "a worker of the model died", worker_died=Tr
 FAULT = Verdict(Outcome.FAULT)
 REJECTED = Verdict(Outcome.CALLER_ERROR)
 
-# In a rule, the name of the model that was called. The same words about another model prove nothing: a model
-# passes them on from the models that it calls, after it has begun to run.
+# In a rule's pattern, this matches only the name of the model that was called. An error that names another model
+# was passed on by ours, which had therefore begun to run.
 MODEL = r"(?P<model>.*?)"
 
 
@@ -44,7 +45,7 @@ class ServerProtocol(Protocol):
         """Whether the reply to `MODEL_READY` shows a server that takes calls to the model. None if it does not say."""
 
     def question(self, question: Question, model: str, version: str = "") -> Any:
-        """The message that asks it."""
+        """The request that puts this question to a server."""
 
     def answer(self, question: Question, reply: Reply) -> object:
         """What `plans` expects for that question, from a successful reply."""
@@ -61,7 +62,7 @@ class Rule(NamedTuple):
 
 
 def proven(verdict: Verdict) -> Verdict:
-    """For words that are known to be the front end's."""
+    """The verdict for an error that is known to come from the server's front end, so that no model has run."""
     return replace(verdict, may_have_run=False, needs_check=False)
 
 

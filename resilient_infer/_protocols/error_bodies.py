@@ -15,7 +15,7 @@ from .base import REJECTED
 from .http_status import json_object
 from .v2 import V2Http
 
-_BEGINNING = re.compile(rb'\s*\{\s*"error"')  # spares an answer from being parsed twice
+_BEGINNING = re.compile(rb'\s*\{\s*"error"')  # a quick test, so that a real answer is not parsed twice
 
 
 def is_only_an_error(body: bytes | memoryview) -> bool:
@@ -26,5 +26,5 @@ def is_only_an_error(body: bytes | memoryview) -> bool:
 class CheckedV2Http(V2Http):
     def classify(self, spec: CallSpec, message: Any, reply: Reply) -> Verdict:
         if reply.status == "OK" and is_only_an_error(reply.body):
-            return REJECTED  # the model has run, so no words can show that it is safe to send again
+            return REJECTED  # whatever the message says, the model has run, so the call is not resent
         return super().classify(spec, message, reply)

@@ -1,4 +1,4 @@
-"""What all protocols share: whose table reads a reply, and the steps of a probe."""
+"""What all protocols share: looking up a reply in the tables of failures, and the steps of a probe."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Family(ABC):
             return _by_source(spec, triton.classify(spec, reply) or REJECTED, reply.source, raised=REJECTED)
         verdict = _by_source(spec, self._failure(spec, reply), reply.source, raised=FAULT)
         if spec.kind is Kind.CHECK and self._means_no(reply, verdict):
-            # A proxy's "no" must not pass for a sign that the server is back.
+            # Keep the outcome of a proxy's error, or it would count as a reply from the server and end its ejection.
             return replace(verdict, is_answer=True) if verdict.outcome in _UNDELIVERED else _NO
         if spec.stream is not None and verdict.outcome not in (Outcome.NOT_SENT, Outcome.CALLER_ERROR):
             return LOST  # a stream that requests share broke, so any of them may have run
@@ -72,7 +72,7 @@ class Family(ABC):
 
     def is_serving(self, spec: CallSpec, reply: Reply) -> bool | None:
         verdict = SUCCESS if reply.status == "OK" else self._failure(CallSpec(Kind.QUERY, spec.model), reply)
-        if verdict.by_proxy or verdict.may_have_run:  # the question has not reached the server
+        if verdict.by_proxy or verdict.may_have_run:  # a proxy replied, so the server's answer is not known
             return None
         return False if verdict.outcome in (*REFUSALS, Outcome.LOST) else self._yes_or_no(reply)
 
@@ -102,7 +102,7 @@ class OverHttp(Family):
     def _look_up(self, spec: CallSpec, reply: Reply) -> Verdict:
         if (text := http_status.server_words(reply)) is not None:
             words = Reply(reply.status, message=text)
-            # Triton's words from KServe or MLServer are a quote, by a model that has run.
+            # KServe and MLServer run on uvicorn. Triton's text from one of them was passed on by a model that has run.
             is_python = header(reply, "server") == "uvicorn"
             for table in _TABLES:
                 if not (is_python and table is triton.classify) and (verdict := table(spec, words)):
@@ -117,13 +117,13 @@ class OverHttp(Family):
         if reply.status == "OK":  # older KServe says no with a 200
             return http_status.json_object(reply).get("ready") not in (False, "False")
         words = http_status.server_words(reply)
-        if reply.status == "400":  # MLServer's no is empty, as is Triton's about the server
+        if reply.status == "400":  # MLServer says no with an empty 400, and so does Triton about the server
             return False if words in (None, triton.MODEL_NOT_READY) else None
-        return False if reply.status == "503" and words is not None else None  # KServe's
+        return False if reply.status == "503" and words is not None else None  # KServe says no with a 503
 
 
 def _by_source(spec: CallSpec, verdict: Verdict, source: Source | None, *, raised: Verdict) -> Verdict:
-    """Weighs a table's verdict by what is known of whose words they are. `raised` is that of a model's own error."""
+    """Corrects a table's verdict if it is known who produced the error. `raised` is the verdict if the model did."""
     is_about_connection = verdict.outcome is Outcome.NOT_SENT or verdict.is_bad_tls
     if source is Source.MODEL and (is_about_connection or verdict.needs_check or verdict.region_unknown):
         return raised

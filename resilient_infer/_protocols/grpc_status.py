@@ -18,7 +18,7 @@ _BROKEN = (
 )
 
 RULES = (
-    # No amount of waiting makes these two ends agree.
+    # The TLS settings of client and server do not match, which waiting cannot mend.
     Rule(("UNAVAILABLE",), _CONNECT + r".*(CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER)", TLS_REFUSED),
     Rule(("UNAVAILABLE",), _CONNECT + r".*(Hostname Verification Check failed|not in peer cert)", TLS_REFUSED),
     Rule(

@@ -38,7 +38,7 @@ def classify(reply: Reply) -> Verdict:
 
 
 def server_words(reply: Reply) -> str | None:
-    """An error as the tables read it. None if the body is not a model server's."""
+    """The error's text, in the form that the tables match. None if the body is not a model server's."""
     fields = json_object(reply)
     if isinstance(words := fields.get("error"), str):
         return words
@@ -56,7 +56,7 @@ def error_text(reply: Reply) -> str:
 
 
 def json_object(reply: Reply) -> dict[str, Any]:
-    """Empty if the body is not one."""
+    """The body as a JSON object, or an empty one if it is anything else."""
     try:
         fields = json.loads(reply.body)
     except (ValueError, TypeError, RecursionError):
@@ -65,7 +65,7 @@ def json_object(reply: Reply) -> dict[str, Any]:
 
 
 def is_torchserves(reply: Reply) -> bool:
-    """Whether an error has TorchServe's form, where other servers put the words of a model under "error"."""
+    """Whether the body has TorchServe's form. A model on another server cannot imitate it."""
     return _is_torchserve_error(json_object(reply))
 
 

@@ -85,7 +85,7 @@ InferParameter = _message(
     double_param="oneof parameter_choice double",  # KServe and MLServer have neither this nor the next
     uint64_param="oneof parameter_choice uint64",
 )
-# These two have one field more than Triton's, at the end.
+# The next two messages have one field more than Triton's, at the end.
 TensorDescription = _message(
     "TensorDescription", name="string", datatype="string", shape="repeated int64", parameters="map InferParameter"
 )

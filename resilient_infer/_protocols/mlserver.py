@@ -14,12 +14,12 @@ _RULES = (
     # Only the text tells this from bad input.
     Rule(("400", "INVALID_ARGUMENT"), _NAMED + r"is not ready yet\.\Z", NOT_READY),
     Rule(("404", "NOT_FOUND", "INVALID_ARGUMENT"), _NAMED + r"not found\Z", UNKNOWN_MODEL),
-    # ModelReady lets its exception escape.
+    # MLServer's ModelReady does not catch this exception, so gRPC reports it as UNKNOWN.
     Rule(("UNKNOWN",), r"Unexpected <class 'mlserver\.errors\.ModelNotFound'>: " + _NAMED + "not found", UNKNOWN_MODEL),
     Rule(("500", "INTERNAL"), r"Worker process stopped unexpectedly", WORKER_DIED),
-    # Until another has started, the search for a worker ends like this. Over HTTP the text is hidden.
+    # MLServer raises this while it has no worker, until a new one has started. Over HTTP the text is hidden.
     Rule(("INTERNAL",), r"coroutine raised StopIteration\Z", WORKER_DIED),
-    # The data does not fit the shape. Over HTTP only a worker shows the text; with none this is a fault like any other.
+    # The data does not fit the shape. Without parallel workers HTTP hides the text, so there this counts as a fault.
     Rule(("INTERNAL",), r"unpack requires a buffer of \d+ bytes|cannot reshape array of size", REJECTED),
     Rule(("500",), r"builtins\.ValueError: cannot reshape array of size", REJECTED),
 )

@@ -41,7 +41,7 @@ _BY_STATUS = {"408": _LOST, "429": BUSY, "502": _LOST, "503": _NO_SERVER, "504":
 # The usual nginx configuration turns a 502 into UNAVAILABLE, with a word or two of its author's choice, or none.
 _ERROR_PAGE = re.compile(r"((upstream|service|backend) )?(unavailable)?|bad gateway|gateway time-?out", re.IGNORECASE)
 
-# What gRPC makes of a reply that is plain HTTP. It drops the body.
+# gRPC reports a plain HTTP reply with this message, and drops its body.
 _PLAIN_HTTP = re.compile(r"(Stream removed \()?Received http2 header with status: (\d+)")
 
 
@@ -57,7 +57,7 @@ def classify_grpc(reply: Reply) -> Verdict | None:
     if is_proxied and reply.status == "UNAVAILABLE" and _ERROR_PAGE.fullmatch(reply.message):
         return _LOST
     verdict = first_match(_BY_WORDS, Reply(reply.status, message=reply.message.strip()))
-    # Envoy adds this to what it passes on, so the words may be a model's, about a call of its own.
+    # Envoy adds this header to a reply from the server. The text is then a model's, about a call that the model made.
     if verdict is not None and header(reply, "x-envoy-upstream-service-time") is not None:
         return _LOST
     return verdict

@@ -1,7 +1,8 @@
 """What TorchServe's errors mean. Codes and texts are those of 0.12.
 
 Over gRPC an error is its message, a newline and the name of a Java exception. `http_status` spells those of REST
-in the same way. Whatever a handler raises gets one name, so a refusal that comes from TorchServe itself is proof.
+in the same way. Whatever a handler raises is named InternalServerException, so an error with any other name proves
+that the handler did not run.
 """
 
 from __future__ import annotations
@@ -39,5 +40,5 @@ _RULES = (
 def classify(spec: CallSpec, reply: Reply) -> Verdict | None:
     """None if the words are not TorchServe's."""
     verdict = first_match(_RULES, reply, spec.model)
-    # For a sequence the same words may mean that it has expired, which no wait mends and other calls do not share.
+    # For a sequence, this error may mean that it has expired. Waiting would not help, and the replica is not at fault.
     return BUSY if verdict is _NO_WORKER and spec.sequence is not None else verdict

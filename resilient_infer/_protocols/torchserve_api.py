@@ -53,7 +53,7 @@ class _TorchServe(Family):
         return torchserve.TRAITS
 
     def _find_model(self, ask: Ask, model: tuple[str, str], health: Reply, server: Server | None) -> Finding:
-        # Nothing on this port tells of workers. READY lets one call try, which costs next to nothing if refused.
+        # The inference port cannot say whether a model has workers. READY lets one call try, and a refusal is cheap.
         return Finding.READY if self._yes_or_no(health) else Finding.ANSWERED
 
 

@@ -20,7 +20,7 @@ _STOPPING = _ID + r"(Server not ready|Server exiting|Server is stopping|GRPC ser
 _QUEUE_FULL = _ID + r"(Exceeds maximum queue size|Request timeout expired)"
 _NO_REGION = _ID + r"Unable to find (system |cuda )?shared memory region"
 _STUB_DEAD = r"(Stub process ('[^']*' )?is not healthy|Failed to obtain the health mutex)"
-# What comes before the error of another model of the same server: a step of an ensemble, or one called from Python.
+# Triton puts these prefixes before the error of an inner model: a step of an ensemble, or one called from Python.
 _ENSEMBLE = r"in ensemble '[^']*', "
 _RAISED = r"Failed to process the request\(s\) for model (instance )?'[^']*', message: (TritonModelException: )?"
 _CALLED = r"Model \S+ - Error when running inference: "
@@ -28,15 +28,15 @@ _INNER = rf"({_ENSEMBLE}|{_RAISED})*({_ENSEMBLE}|{_CALLED})"
 # The outer model had begun, and earlier steps may have run.
 _INNER_NOT_READY = replace(NOT_READY, may_have_run=True, needs_check=False)
 _REGION_UNKNOWN = Verdict(Outcome.CALLER_ERROR, region_unknown=True)
-# The table is written in gRPC's codes. A 400 is read by its words alone.
+# The table is written in gRPC's codes. HTTP's 400 stands for several of them, so only its text is matched.
 _CODES = {"404": "NOT_FOUND", "500": "INTERNAL", "503": "UNAVAILABLE", "400": ANY_STATUS}
 
 _RULES = (
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"has no available versions", NOT_READY),
     Rule(("NOT_FOUND", "UNAVAILABLE"), _UNKNOWN + r"version \d+ is not at ready state", NOT_READY),
-    # With --model-namespacing, an unloaded model gets these words in place of the two above,
+    # With --model-namespacing, an unloaded model gets these words in place of the two above.
     Rule(("NOT_FOUND",), f"Identifier of model '{MODEL}' is not found in global map", NOT_READY),
-    # and a model that was never loaded gets INVALID_ARGUMENT.
+    # The code is INVALID_ARGUMENT for a model that was never loaded, if --model-namespacing is on.
     Rule(("NOT_FOUND", "UNAVAILABLE", "INVALID_ARGUMENT"), _UNKNOWN + r"(version \d+ )?is not found", UNKNOWN_MODEL),
     Rule(("UNAVAILABLE",), _STOPPING, NOT_READY),
     Rule(("UNAVAILABLE",), "This protocol is restricted, expecting header", REJECTED),

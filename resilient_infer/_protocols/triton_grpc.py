@@ -1,4 +1,4 @@
-"""What the gRPC drop-ins add to the V2 protocol: what each of Triton's methods needs from the fleet."""
+"""What the gRPC drop-ins add to the V2 protocol: how each of Triton's methods is routed."""
 
 from __future__ import annotations
 

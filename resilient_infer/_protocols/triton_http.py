@@ -1,4 +1,4 @@
-"""What the HTTP drop-ins add to the V2 protocol: what each of Triton's paths needs from the fleet."""
+"""What the HTTP drop-ins add to the V2 protocol: how each of Triton's paths is routed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .v2 import V2Http, model_path
 __all__ = ["TritonHttp", "describe", "model_path"]
 
 _MODEL = r"v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
-# Method and path; then what the call is, and the template of its subject.
+# Each row has a pattern for the method and path, the call's kind and scope, and a template for its subject.
 _ROUTES: tuple[tuple[str, Kind, Scope | None, str], ...] = (
     (rf"GET (v2/health/(live|ready)|{_MODEL}/ready)", Kind.CHECK, None, ""),
     (r"GET v2/models/([^/]+/(versions/[^/]+/)?)?stats", Kind.QUERY, Scope.MERGE, "statistics"),

@@ -12,7 +12,7 @@ from .family import Family
 
 Record = dict[str, Any]
 
-_STATES = ("READY", "LOADING", "UNLOADING", "UNAVAILABLE")  # the first that any replica has stands
+_STATES = ("READY", "LOADING", "UNLOADING", "UNAVAILABLE")  # where replicas differ, the earliest of these is reported
 # Rows of a list are the same thing if these agree.
 _IDENTITY = ("name", "version", "batch_size", "type", "id")
 

@@ -15,7 +15,7 @@ from .._transport.grpc import GrpcMessage
 from . import messages
 
 WANT_FINAL = "triton_enable_empty_final_response"
-CONFIG_TIMEOUT = 5.0  # after which the model is taken to be decoupled
+CONFIG_TIMEOUT = 5.0  # seconds; without its configuration by then, a model is taken to be decoupled
 
 _IS_FINAL = "triton_final_response"
 
@@ -26,7 +26,7 @@ def is_final(response: Any) -> bool:
 
 
 def source_of(response: Any) -> Source:
-    """Triton marks every response that comes from a queue or a model, and none that it gives before those."""
+    """Triton sets this parameter on each response from a queue or a model, and not on its front end's refusals."""
     return Source.MODEL if _IS_FINAL in response.parameters else Source.FRONT_END
 
 
