@@ -1,8 +1,6 @@
 """Services that share the address of an ingress do not share their troubles."""
 
-import contextlib
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import json
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from resilient_infer import Client, InferenceError, Policy
 from resilient_infer._runtime import registry, session
 
 from ..support.nginx import nginx_before
+from ..support.scripted import scripted_http
 from ..support.triton import restore
 from ..support.waiting import PATIENCE, wait_until
 
@@ -94,53 +93,22 @@ def test_a_client_keeps_a_bounded_number_of_hosts(front, monkeypatch):
     assert not kept()
 
 
-@contextlib.contextmanager
-def recording_ingress(reply):
-    """`reply` takes a request's Host and path, and gives a status and a body. Yields the address and the requests."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            seen.append((self.path, self.headers))
-            status, body = reply(self.headers["Host"], self.path)
-            with contextlib.suppress(OSError):
-                self.send_response(status)
-                self.send_header("Content-Length", str(len(body)))
-                self.send_header("Connection", "close")
-                self.end_headers()
-                self.wfile.write(body)
-
-        do_GET = do_POST = answer
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield f"127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
-            thread.join()
-
-
 def test_probes_carry_the_host_of_the_call(http_clients):
-    with recording_ingress(lambda host, path: (502, b"")) as (address, seen):
+    with scripted_http(lambda request: (502, {}, b"")) as (address, seen):
         client = http_clients.new(address, policy=IMPATIENT)
         fail_until_out(lambda: http_clients.sleepy(client, 0, headers=DEAD), client)
-        wait_until(lambda: any(path == "/v2/health/ready" for path, _ in seen), "it has been probed")
-    assert {tuple(headers.get_all("Host")) for _, headers in seen} == {("dead.test",)}
+        wait_until(lambda: any(each.path == "/v2/health/ready" for each in seen), "it has been probed")
+    assert {tuple(each.headers.get_all("Host")) for each in seen} == {("dead.test",)}
 
 
 def test_each_host_is_asked_what_kind_of_server_it_is(native):
-    def reply(host, path):
-        return 200, (b'{"name": "%s"}' % host.encode() if path == "/v2" else b'{"outputs": []}')
+    def reply(request):
+        document = {"name": request.headers["Host"]} if request.path == "/v2" else {"outputs": []}
+        return 200, {}, json.dumps(document).encode()
 
-    with recording_ingress(reply) as (address, seen):
+    with scripted_http(reply) as (address, seen):
         client = native(address, "v2-http")
         for host in ("triton", "mlserver") * 2:
             client.infer("m", ARRAYS, headers={"Host": host}, timeout=PATIENCE)
-    is_binary = ["Inference-Header-Content-Length" in headers for path, headers in seen if path.endswith("/infer")]
+    is_binary = ["Inference-Header-Content-Length" in each.headers for each in seen if each.path.endswith("/infer")]
     assert is_binary == [True, False] * 2
