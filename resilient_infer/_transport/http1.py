@@ -32,7 +32,8 @@ _IDLE_TIMEOUT = re.compile(rb"HTTP/1\.[01] 408")
 def encode_request(request: Request) -> list[bytes]:
     """What to write, in order. Large parts are not copied."""
     lines = [f"{request.method} {request.target} HTTP/1.1\r\n".encode()]
-    lines += [b"%s: %s\r\n" % (name.encode(), value) for name, value in request.headers]
+    for name, value in request.headers:
+        lines += (name.encode(), b": ", value, b"\r\n")
     if request.body is None:
         return [b"".join((*lines, b"\r\n"))]
     size = sum(map(len, request.body))
@@ -111,9 +112,10 @@ class Http1Exchange:
             status = _checked_status(head := _modernised(head))
         if status < 200:  # an interim reply
             return
-        headers = [(name.lower(), value.strip(" \t")) for name, value in _FIELD.findall(head.decode("latin-1"))]
-        length, codings, connection = None, [], ""
-        for name, value in headers:
+        headers, length, codings, connection = [], None, [], ""
+        for name, value in _FIELD.findall(head.decode("latin-1")):
+            name, value = name.lower(), value.strip(" \t")
+            headers.append((name, value))
             if name == "content-length":
                 length = int(value.lstrip("0") or 0)  # Python refuses very many digits, even if they are zeros
             elif name == "transfer-encoding":
@@ -138,16 +140,18 @@ class Http1Exchange:
                 return self._finish(self._chunks.has_excess)
         elif self._left is None:
             self._reply.add(data)
-        elif len(data) < self._left:
+        elif len(data) <= self._left:
             self._reply.add(data)
             self._left -= len(data)
+            if not self._left:
+                return self._finish(has_excess=False)
         else:
             self._reply.add(data[: self._left])
             excess = bytes(data[self._left :])
             # A reader that comes late may find that the server has since given up on the idle connection.
             if excess.strip(b"\r\n") and not _IDLE_TIMEOUT.match(excess):
                 raise BadBody("the reply is longer than it says")
-            return self._finish(bool(excess))
+            return self._finish(has_excess=True)
         return self._reply.finish() if self._reply.is_full else None
 
     def _at_end_of_connection(self) -> Reply:

@@ -49,8 +49,8 @@ class AsyncSocket(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport | None = None
         self._exchange: Exchange | None = None
         self._builder: ReplyBuilder | None = None
-        self._ending: Reply | Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._ending: Reply | Exception | None = None  # if it came while nobody was waiting
+        self._waiter: asyncio.Future[Reply | Exception | None] | None = None
         self._unsent: bytes | memoryview = b""
         self._sent: Sent | None = None
         self._is_sent = self._is_writing_paused = self._is_reading_paused = False
@@ -75,13 +75,13 @@ class AsyncSocket(asyncio.BufferedProtocol):
 
     async def step(self) -> Reply | None:
         """Waits for the reply, or returns None once a streamed one has pieces. Raises what has ended the exchange."""
-        if self._ending is None and not (self._builder is not None and self._builder.has_pieces):
+        ending, self._ending = self._ending, None
+        if ending is None and not (self._builder is not None and self._builder.has_pieces):
             if self._is_reading_paused and self._transport is not None:
                 self._is_reading_paused = False
                 self._transport.resume_reading()
             self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        ending, self._ending = self._ending, None
+            ending = await self._waiter
         if isinstance(ending, Exception):
             raise ending
         return ending
@@ -96,14 +96,15 @@ class AsyncSocket(asyncio.BufferedProtocol):
     def _end(self, ending: Reply | Exception) -> None:
         if self._exchange is not None:
             self._exchange = self._builder = self._sent = None
-            self._ending, self._unsent = ending, b""
-            self._wake()
+            self._unsent = b""
+            if not self._wake(ending):
+                self._ending = ending
 
-    def _wake(self) -> bool:
+    def _wake(self, ending: Reply | Exception | None = None) -> bool:
         waiter, self._waiter = self._waiter, None
         if waiter is None or waiter.done():
             return False
-        waiter.set_result(None)
+        waiter.set_result(ending)
         return True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -71,8 +71,10 @@ class Origin:
         if (proxy := self.settings.proxy) is not None and not self.is_tunnelled:
             given = {name.lower() for name, _ in fields}
             path, fields = self.url + path, fields + [each for each in proxy.headers if each[0].lower() not in given]
-        closes = any(name.lower() == "connection" and "close" in str(value).lower() for name, value in headers)
-        return Request(method, path, fields, body, closes)
+        for name, value in headers:
+            if name.lower() == "connection" and "close" in str(value).lower():
+                return Request(method, path, fields, body, asks_to_close=True)
+        return Request(method, path, fields, body)
 
     def failure(self, error: Exception, so_far: ReplyBuilder, is_connected: bool, timeout: float | None) -> Reply:
         if isinstance(error, TooLarge):
