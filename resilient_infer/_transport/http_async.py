@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from .base import Headers, Reply, Sent
-from .http_async_socket import AsyncSocket, ReadToTheEnd
+from .http_async_socket import AsyncSocket
 from .http_exchange import BadBody, Request
 from .http_origin import Origin, ipv4_first
 from .http_reply import ReplyBuilder
@@ -30,13 +30,14 @@ class AsyncSocketLink:
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._socket = AsyncSocket()  # a closed one, until the first request
+        self._socket: AsyncSocket | None = None
 
     def is_alive(self) -> bool:
-        return self._socket.is_alive()
+        return self._socket is not None and self._socket.is_alive()
 
     async def close(self) -> None:
-        self._socket.close()
+        if self._socket is not None:
+            self._socket.close()
 
     async def exchange(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None) -> Reply:
         message, receive = (message.request, message.receive) if isinstance(message, Streamed) else (message, None)
@@ -46,24 +47,24 @@ class AsyncSocketLink:
     async def _send(
         self, request: Request, builder: ReplyBuilder, receive: Receive | None, timeout: float | None, sent: Sent | None
     ) -> Reply:
-        origin, reply = self._origin, None
-        is_connected = is_old = self._socket.is_open
+        origin, reply, sock = self._origin, None, self._socket
+        is_connected = is_old = sock is not None and sock.is_open
         has_begun = is_whole = False
         try:
             while reply is None:
                 try:
-                    if not is_connected:
+                    if sock is None or not is_connected:
                         async with time_limit(origin.time_to_connect(timeout)):
-                            await self._open()
+                            sock = await self._open()
                         is_connected = True
                     if not has_begun:
                         has_begun = True
-                        self._socket.begin(self._stack.exchange(request, builder), builder, sent)
+                        sock.begin(self._stack.exchange(request, builder), builder, sent)
                     if timeout is None or request.body is not None:
-                        reply = await self._socket.step()
+                        reply = await sock.step()
                     else:  # the runtime cancels a call at its deadline, but knows nothing of a ping
                         async with time_limit(timeout):
-                            reply = await self._socket.step()
+                            reply = await sock.step()
                     is_whole = reply is not None
                 except (OSError, TooLarge, asyncio.TimeoutError) as error:
                     cause = TimeoutError("timed out") if isinstance(error, asyncio.TimeoutError) else error
@@ -71,7 +72,7 @@ class AsyncSocketLink:
                 if receive is not None:  # also after a failure, for the pieces that came before it
                     reply = await self._hand_over(builder, receive) or reply
         finally:
-            if not is_whole:
+            if not is_whole and self._socket is not None:
                 self._socket.close()
         if not (is_old or builder.status) and origin.may_have_refused_certificate(reply):
             return await asyncio.to_thread(origin.explain, request, reply, timeout)
@@ -87,25 +88,27 @@ class AsyncSocketLink:
             return self._origin.failure(error, builder, True, None)
         return None
 
-    async def _open(self) -> None:
-        self._stack, self._socket = ProtocolStack(self._origin), AsyncSocket()
-        loop, sock = asyncio.get_running_loop(), await _connect(self._origin.first_hop)
+    async def _open(self) -> AsyncSocket:
+        loop, plain = asyncio.get_running_loop(), await _connect(self._origin.first_hop)
+        self._socket = sock = AsyncSocket(plain)
+        self._stack = ProtocolStack(self._origin)
         create = loop.create_connection if socket_path(self._origin.first_hop) is None else loop.create_unix_connection
-        await create(lambda: self._socket, sock=sock)
+        await create(lambda: sock, sock=plain)
         for handshake in self._stack.handshakes():
-            self._socket.begin(handshake)
-            await self._socket.step()
+            sock.begin(handshake)
+            await sock.step()
+        return sock
 
 
 async def _connect(address: str) -> socket.socket:
     if (path := socket_path(address)) is not None:
-        return await _connect_to(ReadToTheEnd(socket.AF_UNIX), path)
+        return await _connect_to(socket.socket(socket.AF_UNIX), path)
     host, port = split_address(address)
     first_error = None
     for peer in await _addresses_of(host, port):
         try:
             family = socket.AF_INET6 if ":" in peer else socket.AF_INET
-            return await _connect_to(ReadToTheEnd(family, proto=socket.IPPROTO_TCP), (peer, port))
+            return await _connect_to(socket.socket(family, proto=socket.IPPROTO_TCP), (peer, port))
         except OSError as error:
             first_error = first_error or error
     raise first_error or OSError(f"{host} has no address")

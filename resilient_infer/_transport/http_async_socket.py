@@ -5,47 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from typing import Any, cast
+from typing import cast
 
 from .. import _forks
 from .base import Reply, Sent
-from .http_exchange import PIECE, Exchange
+from .http_exchange import Exchange
 from .http_reply import ReplyBuilder
 from .http_socket import is_readable
-from .http_terms import MAX_ERROR_BODY, TooLarge
+from .http_terms import TooLarge
 
 WRITE_SIZE = 1024 * 1024  # a transport copies what the socket does not take at once, so it gets little at a time
-
-
-class ReadToTheEnd(socket.socket):
-    """When a write fails, asyncio drops what is unread, such as the refusal that a server sent before it hung up.
-
-    So here that write is first put off for a few turns of the loop, each of which reads. uvloop calls neither method.
-    """
-
-    _turns_left = MAX_ERROR_BODY // PIECE
-
-    def send(self, *args: Any) -> int:
-        try:
-            return super().send(*args)
-        except ConnectionError as error:
-            raise self._put_off(error) from None
-
-    def sendmsg(self, *args: Any) -> int:
-        try:
-            return super().sendmsg(*args)
-        except ConnectionError as error:
-            raise self._put_off(error) from None
-
-    def _put_off(self, error: OSError) -> OSError:
-        self._turns_left -= 1
-        return error if self._turns_left < 0 else BlockingIOError()
 
 
 class AsyncSocket(asyncio.BufferedProtocol):
     """It closes itself when an exchange leaves it unfit for another."""
 
-    def __init__(self) -> None:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
         self._transport: asyncio.Transport | None = None
         self._exchange: Exchange | None = None
         self._builder: ReplyBuilder | None = None
@@ -60,12 +36,12 @@ class AsyncSocket(asyncio.BufferedProtocol):
         return self._transport is not None
 
     def fileno(self) -> int:
-        return -1 if self._transport is None else int(self._transport.get_extra_info("socket").fileno())
+        return -1 if self._transport is None else self._socket.fileno()
 
     def is_alive(self) -> bool:
         if self._transport is None or self._transport.is_closing():
             return False
-        return not is_readable(self._transport.get_extra_info("socket"))  # a busy loop may not have seen the close
+        return not is_readable(self._socket)  # a busy loop may not have seen the close
 
     def begin(self, exchange: Exchange, builder: ReplyBuilder | None = None, sent: Sent | None = None) -> None:
         if self._transport is None:
@@ -154,6 +130,10 @@ class AsyncSocket(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
         if exc is not None:
+            # When a write fails, the loop stops reading, though a server may have sent its refusal before it hung up.
+            with contextlib.suppress(OSError):
+                while self._exchange is not None and (count := self._socket.recv_into(self._exchange.buffer)):
+                    self._read(self._exchange, count)
             self._end(exc)
         elif self._exchange is not None:
             self._read(self._exchange, 0)

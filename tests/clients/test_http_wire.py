@@ -1,5 +1,6 @@
 """What every HTTP client writes, and what it makes of replies and connections that real servers give only by chance."""
 
+import asyncio
 import contextlib
 import gzip
 import json
@@ -17,6 +18,7 @@ import h2.errors
 import h2.events
 import httpx
 import pytest
+import uvloop
 
 from resilient_infer import InferenceError, Outcome, Policy, Reason, Resolver
 
@@ -266,6 +268,15 @@ def test_a_server_refuses_a_request_by_its_head(http_callers, security, how):
         server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # so that the client has to wait
         error = failure_of(http_callers.new(server.address, security[1]), megabytes(16))
     assert (error.status(), error.message(), len(server.posts)) == ("413", "too much", 1)
+
+
+@pytest.mark.parametrize("kind", ["http.aio", "native.aio"])
+@pytest.mark.parametrize("how", EARLY)
+def test_such_a_refusal_is_heard_on_uvloop_too(kind, security, how, monkeypatch):
+    monkeypatch.setattr(asyncio.events, "new_event_loop", uvloop.new_event_loop)
+    monkeypatch.setattr(asyncio, "new_event_loop", uvloop.new_event_loop)
+    with HttpCallers(kind) as callers:
+        test_a_server_refuses_a_request_by_its_head(callers, security, how)
 
 
 def test_a_server_that_hangs_up_on_a_request_without_a_word_has_lost_it(http_callers, security):
