@@ -92,9 +92,9 @@ def _refuses_only_the_question(answer: Reply) -> bool:
     return verdict.outcome in (Outcome.FAULT, Outcome.CALLER_ERROR) and not verdict.is_bad_tls
 
 
-def _told(step: Step, sent: Sent | None) -> dict[str, Sent]:
+def _sent_for(step: Step, sent: Sent | None) -> Sent | None:
     """The caller wants to hear that its request has left, and not of the questions that come before it."""
-    return {} if sent is None or step.then else {"sent": sent}
+    return None if step.then else sent
 
 
 class _Connection(_Wrapper):
@@ -112,7 +112,7 @@ class _Connection(_Wrapper):
     ) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
-            reply = self._inner.call(step.message, step.headers, time_until(deadline), offer, **_told(step, sent))
+            reply = self._inner.call(step.message, step.headers, time_until(deadline), offer, _sent_for(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step
 
@@ -150,7 +150,7 @@ class _Started:
         done = partial(self._answered, step.then) if step.then else self._finish
         self._cancels.append(
             self._via._inner.start(
-                step.message, step.headers, time_until(self._deadline), done, **_told(step, self._sent)
+                step.message, step.headers, time_until(self._deadline), done, _sent_for(step, self._sent)
             )
         )
         if self._is_cancelled:
@@ -176,7 +176,7 @@ class _AsyncConnection(_Wrapper):
     async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply:
         deadline, step = deadline_after(timeout), self._begin(message, headers)
         while isinstance(step, Step):
-            reply = await self._inner.call(step.message, step.headers, time_until(deadline), **_told(step, sent))
+            reply = await self._inner.call(step.message, step.headers, time_until(deadline), _sent_for(step, sent))
             step = step.then(reply) if step.then else self._noted(reply)
         return step
 

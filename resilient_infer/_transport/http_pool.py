@@ -1,8 +1,8 @@
 """The pool of sockets of one connection.
 
 A balancer accepts a connection before it has a server for it, and closes it if there is none. To a request
-that looks just like a server that died while running it. So on a wary route a new socket must first answer
-a ping, and a request that never got such a socket is known not to have been sent.
+that looks just like a server that died while running it. So where a route has `must_vet`, a new socket must
+first answer a ping, and a request that never got such a socket is known not to have been sent.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from .._threads import elastic_pool
 from .base import Cancel, Headers, Reply, Sent
 from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings
 
-# Shorter than any server's own limit (MLServer's is 5 s), so that a request never crosses its close.
+# How long an idle socket is kept. It is shorter than any server's own limit (MLServer's is 5 s), so that no request is
+# written to a socket that the server is just closing.
 KEEP_ALIVE = 3.0
 # How long each new socket has for its ping. A server may be frozen or only busy, so the last has no limit.
 PING_PATIENCE = (1.0, 1.0, inf)
@@ -38,7 +39,7 @@ _NO_USE_TRYING_ANOTHER = (NOT_CONNECTED, BAD_TLS)
 
 
 class Hold:
-    """One request's hold on a socket, which another thread may break."""
+    """Lets another thread cancel a request, by shutting down the socket that it is blocked on."""
 
     __slots__ = ("_generation", "_lock", "_socket", "cancelled")
 
@@ -50,7 +51,7 @@ class Hold:
 
     def take(self, held: socket.socket | None) -> None:
         if held is not None:
-            _forks.require_own(self._generation)  # gevent's threads live on in a child
+            _forks.require_own(self._generation)  # under gevent a request can live on in a forked child
             _forks.sockets.add(held)
         with self._lock:
             self._socket = held
@@ -61,7 +62,7 @@ class Hold:
         with self._lock, contextlib.suppress(OSError):
             self.cancelled = True
             if self._socket is not None:
-                # Not the TLS socket's own method, which would take its state from under the reader.
+                # A TLS socket's own `shutdown` would discard the TLS state while the other thread is using it.
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
@@ -110,7 +111,7 @@ class _Sockets(Generic[L]):
         self._holds_state = route.socket is not None
         self._must_vet = route.must_vet
         self._lock = threading.Lock()
-        self._idle: deque[_Lease[L]] = deque()  # the last is used first
+        self._idle: deque[_Lease[L]] = deque()  # taken from the end, so that spare sockets expire
         self._spent: list[L] = []
         self._numbers = itertools.count()
         self._closed = False
@@ -140,7 +141,8 @@ class _Sockets(Generic[L]):
                 return
             lease.idle_since = monotonic()
             self._idle.append(lease)
-            if self._holds_state and len(self._idle) > 1:  # the oldest socket leads to the state
+            if self._holds_state and len(self._idle) > 1:
+                # Behind a balancer, only the first socket is known to lead to the server that has the state.
                 self._idle = deque(sorted(self._idle, key=lambda each: -each.number))
 
     def _shut(self) -> None:
