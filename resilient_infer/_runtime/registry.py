@@ -74,22 +74,23 @@ def _clusters() -> list[tuple[str, tuple[Replica, ...]]]:
 
 
 def _end_losers() -> None:
-    """Before a fork, since a gRPC call that is under way can crash the child. Only a cancel ends one in good time."""
-    runtimes = [runtime for runtime in current.runtimes() if runtime.cluster.wire.cancel_stops_work]
-
-    def losers() -> list[tuple[ClusterRuntime, Attempt]]:
-        started = ((runtime, *each) for runtime in runtimes for each in runtime.started.copy().items())
-        # An attempt is spared where a cancel would harm the server.
-        return [(runtime, attempt) for runtime, attempt, call in started if call.ending and not attempt.spared_for]
-
-    _forks.pause_while(losers, FORK_GRACE)
-    for runtime, attempt in losers():
-        runtime.abort(attempt)
-    _forks.pause_while(losers, _forks.MAX_PAUSE)
+    """Before a fork, since a gRPC call that is under way can crash the child."""
+    _forks.pause_while(_losers, FORK_GRACE)
+    for runtime, attempt in _losers():
+        if not attempt.spared_for:  # or a cancel would do harm, and the fork has to wait
+            runtime.abort(attempt)
+    _forks.pause_while(_losers, _forks.MAX_PAUSE)
 
 
-def _losers_run_on() -> bool:
-    return any(runtime.cluster.abandoned and runtime.cluster.wire.cancel_stops_work for runtime in current.runtimes())
+def _losers() -> list[tuple[ClusterRuntime, Attempt]]:
+    """The gRPC attempts of threads that have outlived their calls."""
+    return [
+        (runtime, attempt)
+        for runtime in current.runtimes()
+        if runtime.cluster.wire.cancel_stops_work
+        for attempt, call in runtime.started.copy().items()
+        if call.ending is not None
+    ]
 
 
 def _at_exit() -> None:
@@ -97,8 +98,7 @@ def _at_exit() -> None:
     for runtime in current.runtimes():
         runtime.stop(deadline)
         runtime.event_log.catch_up(deadline, is_last_chance=True)
-    while time.monotonic() < deadline and _losers_run_on():
-        time.sleep(0.01)
+    _forks.pause_while(_losers, deadline - time.monotonic())
 
 
 if hasattr(os, "register_at_fork"):

@@ -123,7 +123,7 @@ class CallRunner(ABC):
     def _finish(self, ending: Ending) -> None:
         if (attempt := self._blocked_in) is not None:
             self.runtime.abort(attempt)  # the core might let it run on, but only its end frees the caller
-        if (cancel_timer := self._cancel_timer) is not None:
+        if (cancel_timer := self._cancel_timer) is not None:  # `_step` may have set it after `close`
             cancel_timer()
         try:
             done = self._done.pop()  # atomic, so one thread gets it
@@ -135,6 +135,8 @@ class CallRunner(ABC):
     def close(self) -> None:
         """Let go of the call, so that its request is freed without waiting for the garbage collector."""
         self.session.runners.discard(self)
+        if (cancel_timer := self._cancel_timer) is not None:
+            cancel_timer()
         if hasattr(self, "call"):
             self.call.owner = None
             if self.watch is not None:
@@ -184,7 +186,7 @@ class CallRunner(ABC):
                 return
             verdict = replace(verdict, may_have_run=True)
         runtime.decide(runtime.cluster.report, attempt, verdict, reply)
-        if not is_callers_own or self._cancel_timer is not None:
+        if not is_callers_own:  # or the caller is about to look for itself
             self.wake()
 
     def _check_refusal(self, attempt: Attempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:

@@ -68,9 +68,7 @@ class ThreadDriver(CallRunner):
         return watching
 
     def wake(self) -> None:
-        if self._wakes is None:
-            super().wake()
-        elif self._blocked_in is None and self._cancel_timer is None:
+        if self._wakes is not None and self._blocked_in is None:
             self._wakes.put(None)
         else:
             self._may_block = False  # from now on, the timer's thread may send copies beside the caller's attempts

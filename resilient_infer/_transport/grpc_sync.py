@@ -27,6 +27,9 @@ from .streamed import Streamed
 
 # A channel takes hold of the shared socket as its first call begins, so that call need not be answered.
 TAKE_HOLD_WITHIN = 0.02
+# Closing cancels a channel's calls and waits for them. One that is half started, or half written to a frozen server,
+# may never end, so the wait is left to a thread of its own after this long.
+CLOSE_WITHIN = 0.1
 
 _CLOSED = "Channel closed!"  # as gRPC words it
 
@@ -130,7 +133,7 @@ class GrpcConnection:
             else:
                 method, request = self.channel.stream_unary(message.method), upload(message.body, sent)
             future = method.future(request, timeout, headers, message.credentials, compression=message.compression)
-            future.add_done_callback(lambda ended: self._finish(_reply_of(ended), timeout, done))
+            future.add_done_callback(partial(self._finish if sent is None else self._finish_upload, timeout, done))
         except BaseException as error:
             _hide_metadata(error)
             self.is_torn |= grpc_interrupts.recover(error)
@@ -153,7 +156,15 @@ class GrpcConnection:
         elastic_pool.run(run)
         return lambda: cancel.add_done_callback(lambda offered: offered.result()())
 
-    def _finish(self, reply: Reply, timeout: float | None, done: Callable[[Reply], None]) -> None:
+    def _finish_upload(self, timeout: float | None, done: Callable[[Reply], None], future: Any) -> None:
+        """The headers of a client's stream may come after its status, and by the very thread that calls this."""
+        try:
+            elastic_pool.run(partial(self._finish, timeout, done, future))
+        except RuntimeError as error:  # no thread to be had
+            done(Reply("", raised=error))
+
+    def _finish(self, timeout: float | None, done: Callable[[Reply], None], future: Any) -> None:
+        reply = _reply_of(future)
         if reply.status != "OK" and (claims_unsent(reply) or self._may_be_tls(reply)):
             with contextlib.suppress(RuntimeError):  # no thread to be had
                 elastic_pool.run(lambda: done(self.explained(reply, timeout)))
@@ -196,10 +207,8 @@ class GrpcConnection:
     def close(self) -> None:
         while self._spares:
             self._spares.pop().close()
-        if self.is_torn:  # this cancels the half-started call, but may then wait for it for good
-            start_thread("close", self._shared.close)
-        else:
-            self._shared.close()
+        if (closing := start_thread("close", self._shared.close)) is not None:
+            closing.join(CLOSE_WITHIN)
 
 
 def _hide_metadata(error: BaseException) -> None:

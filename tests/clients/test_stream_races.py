@@ -101,3 +101,61 @@ def test_a_stream_that_is_rejected_as_a_whole_ends(wires):
     wires.submit("one")
     wires.sent["one"].ended(Reply("UNAUTHENTICATED", message="the token has expired"))
     assert (wires.next(), wires.stream.has_ended) == (Reason.CALLER_ERROR, True)
+
+
+class Copied:
+    """A request whose replica froze before it answered, so that it has attempts on two wire streams."""
+
+    def __init__(self, wires, fleet):
+        wires.submit("stuck")
+        wires.submit("next")
+        self.first = wires.sent["stuck"]
+        next(replica for replica in fleet if replica.address == self.first.route.address).freeze()
+        wait_until(lambda: self.first not in wires.sent.values(), "both have been copied")
+        self.copy = wires.sent["stuck"]
+        assert len(self.first.wanted) == 2, "the first attempts run on"
+
+
+@pytest.fixture
+def copied(fleet):
+    wires = Wires(fleet.url)
+    yield wires, Copied(wires, fleet)
+    wires.stream.cancel()
+
+
+@pytest.mark.parametrize("winner", ["first", "copy"])
+def test_only_the_first_attempt_to_respond_is_heard(copied, winner):
+    wires, attempts = copied
+    won, lost = (attempts.first, attempts.copy) if winner == "first" else (attempts.copy, attempts.first)
+    won.received(Response("stuck", False, "", "won 1"))
+    for response in (Response("stuck", False, "", "lost 1"), Response("stuck", True, "", "lost 2")):
+        lost.received(response)
+    won.received(Response("stuck", True, "", "won 2"))
+    wires.answer("next")
+    attempts.first.received(Response("next", True, "", "next again"))
+    assert [wires.next() for _ in range(3)] == ["won 1", "won 2", "next"]
+    assert wires.delivered.empty()
+
+
+def test_an_answer_to_a_later_request_waits_for_the_copy_of_an_earlier_one(copied):
+    wires, attempts = copied
+    attempts.first.received(Response("stuck", True, "Exceeds maximum queue size", None))
+    attempts.first.received(Response("next", True, "", "next"))
+    assert wires.delivered.empty()
+    for name in [pending.owner.id for pending in attempts.copy.pending]:
+        wires.answer(name)
+    assert [wires.next() for _ in range(2)] == ["stuck", "next"]
+
+
+def test_a_stream_that_is_cut_short_delivers_nothing_of_an_attempt_that_has_lost(copied):
+    wires, attempts = copied
+    attempts.copy.received(Response("stuck", False, "", "won"))
+    attempts.first.received(Response("stuck", True, "", "lost"))
+    wires.stream.cancel(Reason.DEADLINE)
+    assert [wires.next() for _ in range(2)] == ["won", Reason.DEADLINE]
+
+
+def test_a_request_does_not_join_a_copied_one_with_the_same_id(copied):
+    wires, attempts = copied
+    wires.submit("stuck")
+    assert wires.sent["stuck"] not in (attempts.first, attempts.copy)

@@ -173,6 +173,29 @@ def test_a_stream_passes_over_a_replica_that_is_down(native):
         assert [contents(client.stream("m", b"", idempotent=False)) for _ in range(4)] == [[b"one"]] * 4
 
 
+@pytest.mark.parametrize("winner", ["first", "copy"])
+def test_a_stream_on_a_silent_replica_gets_a_copy_and_only_the_first_to_respond_is_heard(native, winner):
+    def answer(request):
+        if request.method == "GET":
+            is_silent = any(first.socket.getsockname() == request.socket.getsockname() for first in streams[:1])
+            return request.wait_for_the_client_to_leave() if is_silent else response()
+        streams.append(request)
+        request.send(CHUNKED)
+        return request.wait_for_the_client_to_leave()
+
+    streams = []
+    with raw_http(answer, pings=True) as (one, _), raw_http(answer, pings=True) as (other, _):
+        stream = native([one, other], protocol="torchserve-http").stream("m", b"")
+        wait_until(lambda: len(streams) == 2, "the copy has arrived")
+        won, lost = streams if winner == "first" else reversed(streams)
+        won.send(chunk(b"won 1"))
+        assert next(stream).content == b"won 1"
+        with contextlib.suppress(OSError):
+            lost.send(chunk(b"lost") + LAST_CHUNK)
+        won.send(chunk(b"won 2") + LAST_CHUNK)
+        assert contents(stream) == [b"won 2"]
+
+
 @pytest.mark.parametrize("how", ["break", "exception", "close", "drop", "cycle", "client"])
 def test_leaving_cancels(native, endless, how):
     (address, protocol), left = endless

@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from resilient_infer import _forks
+from resilient_infer import Policy, _forks
+from resilient_infer._runtime import threads
 from resilient_infer.testing import Fleet
 
-from ..support.waiting import PATIENCE, wait_until
+from ..support.waiting import PATIENCE, all_leftovers, wait_until
 from . import kinds
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -51,6 +52,35 @@ def test_a_program_that_forks(fleet, scene):
         [*command, fleet.url, fleet.http_url], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=150
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("kind", ["grpc", "Client v2-grpc"])
+def test_a_fork_cancels_an_attempt_that_has_lost_and_does_not_wait_for_it(kind, monkeypatch):
+    def echo(inputs):
+        if stalls:
+            stalls.pop()
+            released.wait(2 * PATIENCE)
+        return inputs
+
+    def fork():
+        _forks._before()
+        _forks._in_parent()
+
+    monkeypatch.setattr(_forks, "MAX_PAUSE", 2 * PATIENCE)
+    monkeypatch.setattr(threads, "should_block", lambda call, attempt: False)  # which would end the loser
+    stalls, released = [], threading.Event()
+    with Fleet(2, models={"echo": echo}) as fleet, ThreadPoolExecutor(1) as elsewhere:
+        try:
+            client = kinds.new(kind, fleet.url, policy=Policy(cancel_losers=False))
+            for _ in range(40):
+                kinds.echo(client)
+            stalls.append(None)
+            kinds.echo(client)
+            assert all_leftovers(), "the loser runs on"
+            elsewhere.submit(fork).result(PATIENCE)
+            wait_until(lambda: not all_leftovers(), "the loser has ended")
+        finally:
+            released.set()
 
 
 def test_a_fork_waits_for_background_work_and_none_begins_meanwhile(monkeypatch):

@@ -85,6 +85,22 @@ def test_delivered_output_is_never_repeated(replicas, grpc_clients):
     assert [result.as_numpy("OUT").item() for result, _ in rest if result] == [7, 8]
 
 
+def test_a_request_is_answered_once_if_its_replica_thaws_while_a_copy_runs(replicas, grpc_clients):
+    clients = grpc_clients
+    stream = Stream(clients, clients.new(replicas))
+    frozen = named(replicas, check(stream, send(clients, stream, 0)))
+    frozen.damaged = True  # after a cancelled stream this Triton no longer exits cleanly
+    slow = send(clients, stream, 4000)
+    wait_until(lambda: slow[0] in frozen.seen("started"), "it runs")
+    frozen.freeze()
+    wait_until(lambda: sum(slow[0] in each.seen("started") for each in replicas) == 2, "its copy runs")
+    later = [send(clients, stream, 0) for _ in range(5)]
+    frozen.thaw()
+    for sent in (slow, *later):
+        check(stream, sent)
+    assert stream.stop() == []
+
+
 def test_a_quick_model_is_not_held_up_by_a_decoupled_one(replicas, grpc_clients):
     clients = grpc_clients
     stream = Stream(clients, clients.new(replicas))
