@@ -20,6 +20,11 @@ from .grpc_terms import PING, GrpcMessage, failure, upload
 from .grpc_tls import ChannelTls
 from .streamed import Streamed
 
+# How gRPC and grpc.aio say that a stream broke while its request was being written. The first may hold the cause.
+_WRITE_FAILED = re.compile(
+    r"Error in HTTP transport completing operation: (?:.*due to stream closure \((.*)\)\)$)?|Internal error from Core$"
+)
+
 
 class AsyncGrpcConnection:
     def __init__(self, open_channel: Callable[[], Any], tls: ChannelTls | None, address: str) -> None:
@@ -42,7 +47,7 @@ class AsyncGrpcConnection:
         try:
             return Reply("OK", await call)
         except grpc.RpcError as error:
-            reply = failure(error)
+            reply = failure(error) if sent is None else _as_if_unary(failure(error))
         except asyncio.CancelledError as cancel:
             free_call(cancel)
             raise
@@ -83,6 +88,13 @@ class AsyncGrpcConnection:
 
     async def close(self) -> None:
         await self.channel.close()
+
+
+def _as_if_unary(reply: Reply) -> Reply:
+    """The failure of a client's stream, in the words that a unary call would have got."""
+    if reply.status in ("UNAVAILABLE", "INTERNAL", "UNKNOWN") and (failed := _WRITE_FAILED.match(reply.message)):
+        return replace(reply, status="UNAVAILABLE", message=f"Stream removed ({failed[1] or reply.message})")
+    return reply
 
 
 def free_call(cancel: asyncio.CancelledError) -> None:

@@ -11,8 +11,9 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2
 
-from resilient_infer import Reason
+from resilient_infer import Outcome, Reason
 from resilient_infer._core.terms import Route
+from resilient_infer._protocols import grpc_status
 from resilient_infer._runtime import registry
 from resilient_infer._transport.grpc import GrpcMessage, GrpcTransport
 from resilient_infer.testing import Fleet
@@ -100,6 +101,17 @@ def test_a_request_that_is_watched_fails_in_the_same_words(connect, failure):
             message = replace(message, method="/absent/Absent")
         expected = outcome(send, message, **options)
         assert [outcome(send, message, sent=list, **options) for _ in range(10)] == [expected] * 10
+
+
+def test_a_request_that_is_watched_is_lost_if_its_server_crashes_while_it_is_written(connect):
+    with Fleet(1) as fleet, ThreadPoolExecutor(1) as elsewhere:
+        send, sent = connect(fleet[0].address), threading.Event()
+        send(inference(1))
+        fleet[0].freeze()
+        reply = elsewhere.submit(send, inference(LARGE), sent=sent.set)
+        assert not sent.wait(0.2)
+        fleet[0].crash()
+        assert grpc_status.classify(reply.result(PATIENCE)).outcome in (Outcome.LOST, Outcome.NOT_SENT)
 
 
 def test_a_frozen_server_that_holds_up_a_write_delays_neither_the_deadline_nor_closing():
