@@ -77,7 +77,7 @@ def _outage(waiting):
     with _core_time() as steps:
         jobs = world.traffic(waiting, 1, timeout=300)
         world.run(5)
-        assert len(world.cluster.waiters) == waiting, "not every call is waiting"
+        assert len(world.cluster.waiters.calls) == waiting, "not every call is waiting"
         world.set_all("up")
         world.run(300, until=lambda: not world.cluster.calls)
     return _per_call(steps, jobs)

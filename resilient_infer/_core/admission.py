@@ -1,4 +1,8 @@
-"""Whether a replica may be given one more call, and how long a call waits here for its turn."""
+"""Whether an endpoint may be given one more call, and how long a call queues here for its turn.
+
+Two limits apply: the policy's `max_in_flight`, and the `Limiter` of each model on each endpoint. Source: shedding by
+deadline in "Site Reliability Engineering", chapter 22. A call that could not be answered in time is not sent.
+"""
 
 from __future__ import annotations
 
@@ -6,66 +10,41 @@ from collections.abc import Sequence
 from math import inf
 
 from .call import Call
-from .state import Standing
-from .waiting import Turn
+from .endpoints import Candidate
+from .waiting import Slot
 
-# A call waits while it has this many times what it is likely to take. Sent later, it would too often miss.
-MARGIN = 2.2
-FIXED_MARGIN = 1.25  # under a fixed limit alone, where the queue is here and not at the server
-
-
-def is_limited(call: Call, now: float) -> bool:
-    roster, has_cap = call.cluster.roster, call.policy.max_in_flight is not None and call.runs_model
-    return has_cap or now < call.model.limited_until or (roster.lanes is not None and roster.is_serial)
+# Under `max_in_flight` alone the queue is here and not at the server, so a call needs little more than its usual time.
+FIXED_MARGIN = 1.25
 
 
-def _adapts(call: Call, now: float) -> bool:
-    # A step that was turned away would cost its whole sequence.
-    return now < call.model.limited_until and call.latency is not None and call.spec.sequence is None
+def free_at(call: Call, candidate: Candidate, now: float, *, may_shed: bool) -> float:
+    """When the call may be sent there. Infinite if an attempt has to end first."""
+    cap, hosted = call.policy.max_in_flight, candidate.hosted
+    if cap is not None and call.runs_model and candidate.connection.backend.running >= cap:
+        return inf
+    if may_shed and call.latency is not None and now < hosted.limiter.active_until:
+        return hosted.limiter.free_at(hosted.in_flight, call.deadline, now)
+    return now
 
 
-def with_slot(call: Call, candidates: Sequence[Standing], now: float) -> list[Standing]:
-    roster, cap, adapts = (
-        call.cluster.roster,
-        (call.runs_model and call.policy.max_in_flight) or inf,
-        _adapts(call, now),
-    )
-    serial = roster.lanes.home if roster.lanes and roster.is_serial else None
-    return [
-        each
-        for each in candidates
-        if each.node.peer.running < cap
-        and not (each.node is serial and each.node.attempts)
-        and (not adapts or each.limit.has_slot(call.deadline, now))
-    ]
-
-
-def turn(call: Call, candidates: Sequence[Standing]) -> Turn:
-    is_tied = candidates is not call.model.standings and len(candidates) == 1
+def slot(call: Call, candidates: Sequence[Candidate]) -> Slot:
+    """Names the queue for this call."""
+    is_tied = candidates is not call.model.candidates and len(candidates) == 1
     cap = call.policy.max_in_flight
-    return Turn(
-        cap, candidates[0].node if is_tied else None, None if cap or is_tied or call.latency is None else call.model
-    )
+    is_shared = cap is not None or is_tied or call.latency is None
+    return Slot(cap, candidates[0].connection if is_tied else None, None if is_shared else call.model)
 
 
-def is_behind_others(call: Call, candidates: Sequence[Standing]) -> bool:
-    """Otherwise a caller that has just been answered would take the slot again, ahead of those who wait."""
-    waiters = call.cluster.waiters
-    if not waiters.queued or call.history or call.is_waiting:
-        return False
-    return turn(call, candidates) in waiters.queued
+def is_behind_others(call: Call, candidates: Sequence[Candidate]) -> bool:
+    """Without this, a caller that has just been answered would take the slot again, ahead of those who wait."""
+    queued = call.cluster.waiters.queued
+    return bool(queued) and not (call.history or call.live or call.is_waiting) and slot(call, candidates) in queued
 
 
-def too_late_at(call: Call, candidates: Sequence[Standing], now: float) -> float:
-    if call.latency is None or call.spec.sequence is not None or call.live:
+def too_late_at(call: Call, candidates: Sequence[Candidate], now: float) -> float:
+    if call.latency is None or call.live:
         return call.deadline
-    working = [each for each in candidates if each.trouble is None] or candidates
-    if _adapts(call, now):
-        return call.deadline - MARGIN * min((each.limit.expected for each in working), default=0.0)
-    lately = min((each.limit.at_least for each in working), default=0.0)  # perhaps for requests of another size
-    return call.deadline - FIXED_MARGIN * min(lately, call.latency.usual or 0.0)
-
-
-def look_again_at(candidates: Sequence[Standing], now: float) -> float:
-    """When a pause between calls ends. Any other slot comes with the end of an attempt."""
-    return min((each.limit.next_at for each in candidates if each.limit.next_at > now), default=inf)
+    if now >= call.model.limited_until:
+        return call.deadline - FIXED_MARGIN * call.latency.at_least
+    healthy = [each for each in candidates if each.cause is None] or candidates
+    return call.deadline - min((each.hosted.limiter.time_needed() for each in healthy), default=0.0)

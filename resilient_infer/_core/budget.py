@@ -1,60 +1,34 @@
-"""Limits on extra work. Both are earned by success and never by time, so an outage cannot refill them."""
+"""Token buckets that limit extra work. Source: gRPC's retry throttling (gRFC A6).
+
+Tokens are earned by success and never by time, so an outage cannot refill them. Each model has one bucket of each kind.
+"""
 
 from __future__ import annotations
 
 CAPACITY = 10.0  # the burst that a quiet client may cause
 EARNED_PER_SUCCESS = 0.1  # at most one extra execution for ten answers
-# A hedge that loses was pure load. At this price, at most one call in a hundred has one.
-LOST_HEDGE_COST = 10.0
 
 
-class RetryBudget:
-    """Pays for retries after an error reply.
-
-    A retry that succeeds where another replica failed is refunded: it shows one bad replica, not an
-    outage. Until it ends, its token is on loan.
-    """
-
+class Budget:
     __slots__ = ("on_loan", "tokens")
 
-    def __init__(self) -> None:
-        self.tokens = CAPACITY
-        self.on_loan = 0
+    def __init__(self, tokens: float) -> None:
+        self.tokens = tokens
+        self.on_loan = 0  # tokens that will be refunded if the attempts that they paid for win
 
-    def earn(self) -> None:
-        self.tokens = min(CAPACITY, self.tokens + EARNED_PER_SUCCESS)
+    def deposit(self, tokens: float = EARNED_PER_SUCCESS) -> None:
+        self.tokens = min(CAPACITY, self.tokens + tokens)
 
-    def spend(self, *, as_loan: bool) -> bool:
-        if self.tokens < 1:
-            return False
-        self.tokens -= 1
-        self.on_loan += as_loan
-        return True
+    def allows(self, *, on_credit: bool = False) -> bool:
+        return self.tokens >= 1 - (CAPACITY if on_credit else 0)
+
+    def withdraw(self, tokens: float = 1.0, *, most_debt: float = 2 * CAPACITY) -> None:
+        self.tokens = min(self.tokens, max(-most_debt, self.tokens - tokens))
+
+    def lend(self) -> None:
+        self.withdraw()
+        self.on_loan += 1
 
     def close_loan(self, *, refund: bool) -> None:
         self.on_loan -= 1
-        self.tokens = min(CAPACITY, self.tokens + refund)
-
-
-class HedgeBudget:
-    """Pays for copies of slow calls. Losing copies put it in debt."""
-
-    __slots__ = ("balance",)
-
-    def __init__(self) -> None:
-        self.balance = CAPACITY
-
-    def earn(self) -> None:
-        self.balance = min(CAPACITY, self.balance + EARNED_PER_SUCCESS)
-
-    def allows(self, *, on_credit: bool) -> bool:
-        return self.balance >= 1 - (CAPACITY if on_credit else 0)
-
-    def spend(self) -> None:
-        self.balance -= 1
-
-    def refund(self) -> None:
-        self.balance = min(CAPACITY, self.balance + 1)
-
-    def charge_loss(self) -> None:
-        self.balance = max(-2 * CAPACITY, self.balance - (LOST_HEDGE_COST - 1))
+        self.deposit(refund)

@@ -3,51 +3,50 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from .endpoints import Attempt, Caller, Candidate, Connection
 from .events import Event
-from .state import Attempt, Node, Standing
 from .terms import Route
-
-if TYPE_CHECKING:
-    from .call import Call
 
 
 @dataclass(frozen=True, slots=True)
 class Wake:
     """Advance this call soon."""
 
-    call: Call
+    call: Caller
 
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Cancel this attempt on the wire. It is no longer counted."""
+    """Cancel this attempt on the wire."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True, slots=True)
 class Disconnect:
-    """Use new connections for this route from now on. The old ones finish what they carry."""
+    """Connect anew for this route from now on. The old transport finishes what it carries."""
 
     route: Route
 
 
 @dataclass(frozen=True, slots=True)
-class Attend:
-    """Call `Cluster.tick` now, and regularly for as long as the cluster is active."""
+class StartTicks:
+    """Call `Cluster.tick` now, and regularly until it returns False."""
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Ask a replica how it is, and pass the result to `Cluster.probed`."""
+    """Ask a server how it is, and pass the result to `Cluster.probed`."""
 
-    node: Node
-    standing: Standing | None  # the model to ask about
-    identify: bool
-    started: float
-    is_fresh: bool  # send it over a new connection of its own
+    connection: Connection
+    candidate: Candidate | None  # the model to ask about
+    identify: bool  # also ask for the server's name and version
+    is_fresh: bool  # send it over a new transport of its own
+    like: Route | None  # otherwise, if given, over the same kind of transport as the calls on this route
+    generation: int
+    answers: int  # how many the connection had given when the probe was sent
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +54,4 @@ class LookUp:
     """Resolve the target, and pass the result to `Cluster.looked_up`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Restore:
-    """Run `plans.restore` for a replica that lacks something which this process has set up."""
-
-    node: Node
-
-
-Effect: TypeAlias = Wake | Abort | Disconnect | Attend | Probe | LookUp | Restore | Event
+Effect: TypeAlias = Wake | Abort | Disconnect | StartTicks | Probe | LookUp | Event

@@ -1,67 +1,82 @@
-"""`is_server_ready` and its kin: ask each replica until one says yes, and never wait for an outage."""
+"""`is_server_ready` and its kin: ask each endpoint until one says yes, and never wait for an outage.
+
+Source: the staggered attempts of Happy Eyeballs (RFC 8305).
+"""
 
 from __future__ import annotations
 
 from .._records import Outcome, Reason
-from . import picker
+from . import balancer
+from .balancer import History
 from .call import Call
-from .state import Attempt, Node
-from .terms import Finding, Verdict
-from .waiting import Line
+from .endpoints import Attempt, Connection
+from .terms import Finding, Scope, Verdict
 
-STAGGER = 0.25  # these calls take milliseconds, so the next replica is asked after this long
+STAGGER = 0.25  # these calls take milliseconds, so the next endpoint is asked after this long
 
 
 class HealthCheck(Call):
-    """The protocol reads "yes" as SUCCESS, and "no" as NOT_READY with `is_answer` set."""
+    """The protocol reads "yes" as a success, and "no" as a failure with `is_answer` set."""
 
-    _asked: frozenset[Node] = frozenset()
+    _asked: frozenset[Connection] = frozenset()
     _no: object = None
-    _rejected = _met_bad_tls = False
+    _failure: object = None
+    _is_rejected = _met_rejecting_endpoint = False
 
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
-        judge, outcome = self.cluster.judge, verdict.outcome
-        if outcome in (Outcome.NOT_SENT, Outcome.LOST):
-            judge.attempt_ended(attempt, verdict, reply, now)
-        elif outcome in (Outcome.SUCCESS, Outcome.NOT_READY):
-            judge.reachable(attempt.node, attempt.started, now)
+        cluster, outcome = self.cluster, verdict.outcome
+        is_undelivered = verdict.scope in (Scope.CONNECTION, Scope.ENDPOINT)
+        if is_undelivered:
+            cluster.learn(attempt, verdict, reply, now)
+        elif outcome is Outcome.SUCCESS or verdict.is_answer:
+            cluster.prober.reached(attempt.connection, attempt.generation, now)
         if outcome is Outcome.SUCCESS:
-            judge.model_found(attempt.standing, Finding.READY, now)
-            self.cluster.waiters.nudge_all()
+            cluster.prober.found(attempt.candidate, Finding.READY, now)
+            cluster.waiters.wake_all()
             self._answer(attempt, reply, now)
             return
         self._record(attempt, outcome, now)
         if verdict.is_answer:
             self._no = reply
-        elif not self._rejected:
-            self.reply, self._rejected = reply, outcome is Outcome.CALLER_ERROR and not verdict.is_bad_tls
-            self._met_bad_tls |= verdict.is_bad_tls
+        elif not self._is_rejected:
+            self._failure, self._is_rejected = reply, outcome is Outcome.CALLER_ERROR and not is_undelivered
+            self._met_rejecting_endpoint |= outcome is Outcome.CALLER_ERROR
 
-    def attempt_written_off(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
-        self._record(attempt, verdict.outcome, now)
-
-    def advance(self, now: float) -> Attempt | None:
-        if self.ending is None and now >= self.deadline and self._no is not None:
+    def expire(self, now: float) -> None:
+        if self.ending is None and self._no is not None:
             self._answer(None, self._no, now)
-        return super().advance(now)
+        super().expire(now)
+
+    def _last_cause(self) -> object:
+        return super()._last_cause() if self._failure is None else self._failure
 
     def _decide(self, now: float) -> Attempt | None:
-        if not self.cluster.is_resolved:
-            self.cluster.waiters.join(self, Line(self.model, "a lookup"))
+        if not self.cluster.lookups.is_resolved:
+            self.cluster.waiters.join(self, self.model, "a lookup")
             return None
-        pending = [attempt for attempt in self.live if not attempt.stuck]
-        standing = picker.pick_last_resort([s for s in self._candidates() if s.node not in self._asked])
-        if standing is not None and not self._rejected:
-            due = pending[-1].started + STAGGER if pending else now
-            if now >= due:
-                self._asked |= {standing.node}
-                return self._send(standing, "retry" if self.history or self.live else "first", now)
-            self.wake_at = min(self.deadline, due)
-        elif pending:
-            pass
-        elif self._no is not None:
+        # A stuck attempt is waited for only if no other endpoint has given an answer.
+        has_answer = self._no is not None or self._is_rejected
+        pending = [each for each in self.live if not (each.is_stuck and has_answer)]
+        leaving = self.cluster.membership.leaving
+        unasked = [
+            each
+            for each in self._candidates()
+            if each.connection not in self._asked and each.connection.route.address not in leaving
+        ]
+        if unasked and not self._is_rejected:
+            if pending and now < (due := pending[-1].started + STAGGER):
+                self._wake_by(due)
+                return None
+            best = balancer.choose(self.model, unasked, now, history=lambda _: History.UNTRIED, may_wait=False)
+            assert best is not None
+            self._asked |= {best.connection}
+            return self._send(best, "retry" if self.history or self.live else "first", now)
+        if pending:
+            return None
+        if self._no is not None:
             self._answer(None, self._no, now)
         else:
-            reason = Reason.CALLER_ERROR if self._rejected or self._met_bad_tls else Reason.OUTAGE
-            self.give_up(reason, now, reply=self._last_cause())
+            self._give_up(
+                Reason.CALLER_ERROR if self._met_rejecting_endpoint else Reason.OUTAGE, self._last_cause(), now
+            )
         return None

@@ -1,104 +1,108 @@
-"""When a slow call gets its one copy, and what that costs.
+"""When a late call gets a copy, and what that costs. Source: Dean and Barroso's "The Tail at Scale".
 
-Hedging a busy cluster makes its tail several times worse, so an ordinary hedge goes only to an idle
-replica, and one that loses is expensive. A call on a replica that has stopped replying altogether
-may go to a busy replica too, on credit.
+Hedging a busy cluster makes its tail several times worse. So the copy of a slow attempt goes only to an idle server,
+each copy costs a token, and one that loses is expensive. The copy of a stalled attempt may go to a busy server too. It
+needs no token if another copy has just beaten that same stall, or if the call would otherwise miss its deadline.
 """
 
 from __future__ import annotations
 
-from math import inf
+from collections.abc import Sequence
 
-from .._records import Outcome
-from . import picker
-from .state import Attempt, Model, Standing
-from .terms import REFUSALS
+from . import balancer, lateness
+from .balancer import History
+from .budget import CAPACITY
+from .endpoints import Attempt, Candidate, Model
 
-STALL_FACTOR = 10  # times the usual latency without any reply: well beyond natural variation
-HURRIED_FACTOR = 4  # the least instead, where that would take over half the time until the deadline
-STALL_LEAST = 0.25  # shorter silences can be the client's own scheduler or garbage collector
-QUEUE_FACTOR = 3  # times what the replica should need for all that it has in line
+LOSER_COST = 10.0  # a copy that loses was pure load; at this price, at most one call in a hundred has one
+WINNERS_DEBT = 0.8 * CAPACITY  # copies that win never use up the credit, which the next stall may need
+LAST_CHANCE = 5 * lateness.LONGEST_CALL  # for a call without a deadline; any other's is at half its time
 RECHECK_LEAST = 0.005  # how often, at most, a withheld hedge is considered again
 
 NO_BUDGET = "the hedge budget is spent"
 
 
 class Hedge:
-    """The hedge of one call."""
-
-    __slots__ = ("_for_stall", "_model", "attempt", "withheld")
+    """The paid copy of one call."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._for_stall = False
+        self._first: Attempt | None = None
         self.attempt: Attempt | None = None
-        self.withheld = ""
+        self.withheld = ""  # why it was not sent when it was last considered
 
-    def choose(self, first: Attempt, others: list[Standing], deadline: float, now: float) -> Standing | None:
-        """Pay for a copy of a slow attempt and say where it goes, or set `withheld`."""
+    def choose(self, first: Attempt, free: Sequence[Candidate], deadline: float, now: float) -> Candidate | None:
+        """Where the copy of a slow attempt goes. If there is to be none just now, `withheld` says why."""
         assert first.latency is not None and first.latency.usual is not None
-        stalled = now >= _stalls_at(first)
-        if not self._model.hedges.allows(on_credit=stalled):
+        if not can_afford(first, deadline, now):
             self.withheld = NO_BUDGET
             return None
-        others = picker.proven_lanes(others, first.started)
-        if stalled:
-            fit = [each for each in others if picker.lateness(each, now) <= 1 or _replies(each, first)]
-        else:
-            fit = [each for each in others if not each.node.attempts]
-        standing = picker.pick(self._model, fit, now)
-        if standing is None:
+        is_stalled = now >= lateness.stalls_at(first)
+        fit = [each for each in free if _may_take_copy(each, first, is_stalled, now)]
+        candidate = balancer.choose(self._model, fit, now, history=lambda each: _history(each, first))
+        if candidate is None:
             self.withheld = "no other replica is free"
-            return None
-        if deadline - now < first.latency.usual * _latencies_needed(standing, stalled=stalled):
-            self.withheld = "too little of the deadline is left"
-            return None
-        self._model.hedges.spend()
-        self._for_stall = stalled
-        return standing
+        elif deadline - now < first.latency.usual * _latencies_needed(candidate, is_stalled):
+            self.withheld, candidate = "too little of the deadline is left", None
+        return candidate
 
-    def copy_failed(self, outcome: Outcome) -> None:
-        if outcome in REFUSALS:
-            self._model.hedges.refund()
-            self.attempt = None
+    def sent(self, copy: Attempt, first: Attempt) -> None:
+        self.attempt, self._first = copy, first
+        self._model.hedges.withdraw(most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
 
-    def call_ended(self, winner: Attempt | None) -> None:
-        if self.attempt is None:
+    def refused(self) -> None:
+        """The copy did not run, so it costs nothing and may be sent elsewhere."""
+        self.attempt = None
+        self._model.hedges.deposit(1)
+
+    def settle(self, winner: Attempt | None) -> None:
+        if self.attempt is None or self._first is None:
             return
-        if winner is not self.attempt:
-            self._model.hedges.charge_loss()
-        elif self._for_stall:
-            self._model.hedges.refund()
+        if winner is None or winner is self._first:
+            self._model.hedges.withdraw(LOSER_COST - 1)
+        else:
+            self._first.candidate.mark_outrun()
 
 
-def due_at(attempt: Attempt) -> float:
-    """When a copy is first worth considering."""
-    latency = attempt.latency
-    if latency is None or latency.usual is None:
-        return inf
-    return _stalls_at(attempt) if latency.slow is None else attempt.started + latency.slow
+def can_afford(first: Attempt, deadline: float, now: float) -> bool:
+    budget = first.candidate.model.hedges
+    if budget.allows():
+        return True
+    is_last_chance = now - first.started >= min(LAST_CHANCE, (deadline - first.started) / 2)
+    is_stalled = now >= lateness.stalls_at(first)
+    return is_stalled and (first.candidate.is_outrun or is_last_chance) and budget.allows(on_credit=True)
 
 
-def recheck_at(attempt: Attempt, now: float) -> float:
-    soon, stalls_at = now + max(RECHECK_LEAST, (now - attempt.started) / 4), _stalls_at(attempt)
+def may_be_needless(stuck: Attempt) -> bool:
+    """A rescue is free, but it is paid for as a hedge if the silence may be only a server at work."""
+    liveness = stuck.connection.liveness
+    return liveness.is_silent and liveness.may_be_working and stuck.runs_model
+
+
+def recheck_at(first: Attempt, now: float) -> float:
+    soon, stalls_at = now + max(RECHECK_LEAST, (now - first.started) / 4), lateness.stalls_at(first)
     return min(soon, stalls_at) if now < stalls_at else soon
 
 
-def _latencies_needed(standing: Standing, *, stalled: bool) -> int:
-    """Before the deadline, which cancels the copy too. Some servers do not survive that."""
-    if (server := standing.node.server) is not None and server.survives_cancel:
+def _may_take_copy(candidate: Candidate, first: Attempt, is_stalled: bool, now: float) -> bool:
+    connection = candidate.connection
+    is_elsewhere = connection.backend is not first.connection.backend and connection.tier <= first.connection.tier
+    if not is_elsewhere or candidate.cause is not None or not candidate.has_room(now):
+        return False
+    if not is_stalled:
+        return not connection.attempts
+    # If every server has stalled under load, sending it all again would only make that worse.
+    return lateness.overdue(candidate, now) <= 1 or candidate.succeeded_at > (first.started + now) / 2
+
+
+def _history(candidate: Candidate, first: Attempt) -> History:
+    is_related = candidate.connection.endpoint is first.connection.endpoint and candidate.succeeded_at < first.started
+    return History.RELATED if is_related else History.UNTRIED
+
+
+def _latencies_needed(candidate: Candidate, is_stalled: bool) -> int:
+    """How much time a copy needs before the deadline, which cancels it. Some servers do not survive that."""
+    server = candidate.connection.liveness.server
+    if server is not None and server.survives_cancel:
         return 1
-    return 2 if stalled else 4  # a stalled call has no other chance
-
-
-def _stalls_at(attempt: Attempt) -> float:
-    assert attempt.latency is not None and attempt.latency.usual is not None
-    standing, usual = attempt.standing, attempt.latency.usual
-    allowed = inf if attempt.call is None else attempt.call.deadline - attempt.started
-    for_queue = QUEUE_FACTOR * min(standing.pace, 1.0) * len(standing.attempts) * usual
-    patience = max(STALL_LEAST, for_queue, HURRIED_FACTOR * usual, min(STALL_FACTOR * usual, allowed / 2))
-    return max(attempt.started, standing.replied_at) + patience
-
-
-def _replies(standing: Standing, since: Attempt) -> bool:
-    return standing.replied_at > since.started
+    return 2 if is_stalled else 4  # a stalled call has no other chance

@@ -1,20 +1,18 @@
-"""How long a model usually takes. Windows count samples, so 1 ms and 60 s models are treated alike."""
+"""How long a model usually takes: percentiles of a sliding window, as in Finagle's backup requests.
+
+The window counts samples, not seconds, so that 1 ms and 60 s models are treated alike. Only successes are recorded.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect
 from collections import deque
+from itertools import islice
 from math import inf
 
 WINDOW = 500  # enough for 25 samples above p95
 SETTLED = 20  # the fewest samples that have a p95
-# Sorting the window costs about 20 us, so it is spread over this many calls.
-REFRESH_EVERY = 32
-
-
-def size_class(size: int) -> int:
-    """Requests within a factor of four share a class, so that a large one is not taken for a slow one."""
-    return (size | 1023).bit_length() + 1 >> 1
+SORT_EVERY = 32  # sorting the window costs about 20 us, so that is spread over this many calls
 
 
 class Latency:
@@ -25,16 +23,23 @@ class Latency:
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=WINDOW)
         self._recorded = 0
-        self.usual: float | None = None
-        self.slow: float | None = None  # longer than this is worth a hedge
-        self.hedge_saving = inf  # of hedging, for the average call
+        self.usual: float | None = None  # the median
+        self.slow: float | None = None  # an attempt that takes longer than this is worth a hedge
+        self.hedge_saving = inf  # the time that hedging would save the average call
         self.quickest = 0.0
 
+    @property
+    def at_least(self) -> float:
+        """A low estimate for the next call. One slow answer, as from a model that warms up, does not count."""
+        if self.usual is None or len(self._samples) < 2:
+            return 0.0
+        return min(self.usual, *islice(reversed(self._samples), 3))
+
     def record(self, duration: float, *, is_queued: bool) -> None:
-        """`is_queued` if the replica is overloaded and has other calls of ours."""
-        self._samples.append(duration or 1e-6)  # a coarse clock can read zero
+        """`is_queued` says that the endpoint is known to be overloaded."""
+        self._samples.append(duration)
         self._recorded += 1
-        if self._recorded > SETTLED and self._recorded % REFRESH_EVERY:
+        if self._recorded > SETTLED and self._recorded % SORT_EVERY:
             return
         ordered = sorted(self._samples)
         count = len(ordered)

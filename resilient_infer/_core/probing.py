@@ -1,120 +1,199 @@
-"""When to probe. A healthy replica that answers its calls is asked once, for its name and version."""
+"""Active health checking: when a connection is probed, and what the result means.
+
+Source: Envoy's active health checks, but sent only when there is a question. A healthy server that answers its calls is
+asked once, for its name and version. A probe can invite a trial, but only a real call ends an ejection.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from math import inf
 from random import Random
 
-from .effects import Probe
-from .health import Trouble
-from .roster import Roster
-from .state import Node, Standing, latest
-from .terms import Wire
+from . import lateness
+from .breaker import JITTER, LONGEST_EJECTION, Cause
+from .effects import Effect, Probe
+from .endpoints import Candidate, Connection
+from .membership import Membership
+from .outliers import NOT_LOADED, OutlierDetector
+from .terms import Finding, ProbeResult, Server, Wire
 
-# With the next two, a frozen replica is noticed in 1.5 s, which leaves half of a 3 s deadline.
-PROBE_TIMEOUT = 1.0
-# How long calls may go unanswered before a probe asks why: half the usual latency, within these bounds.
-QUIET_LEAST, QUIET_MOST = 0.3, 5.0
-# Pauses between probes of a replica in trouble. The longest bounds how late its return is noticed.
-PAUSE_LEAST, PAUSE_MOST = 0.1, 0.5
-PAUSE_MISSING = 2.0  # replicas may lack a model for good, so that is checked less often
-# For the whole target, so that many workers and many replicas do not add up to a storm.
-RATE, BURST = 5.0, 10.0
+PROBE_TIMEOUT = 1.0  # far longer than a healthy server takes, and short enough to leave a 3 s call time for a rescue
+PAUSE = 0.5  # between probes of what is ejected, which bounds how late its return is noticed
+PAUSE_IF_URGENT = 0.1  # while a call waits for the answer
+PAUSE_IF_MISSING = 2.0  # an endpoint may lack a model for good, so that is checked less often
 DRAIN_CHECK_EVERY = 1.0  # where old connections hide a drain; the server cannot exit until we notice
-ROLL_CALL_LASTS = 0.3  # unless it is called again
+# A token bucket for the whole cluster, so that many processes and many endpoints do not add up to a storm.
+# Routine probes leave the reserve to those that a call is waiting for.
+RATE, BURST, RESERVE = 5.0, 10.0, 3.0
+NOT_READY_HOLDS = 3.0  # how long that finding is believed, which covers the next probe's wait for a token
+
+
+@dataclass(slots=True)
+class _Schedule:
+    is_running: bool = False
+    sent_at: float = -inf
+    generation: int = -1  # of the last probe
+    count: int = 0
+    jitter: float = 1.0
 
 
 class Prober:
-    def __init__(self, random: Random, wire: Wire) -> None:
-        self._wire = wire
-        self._random = random
-        self._tokens = BURST
-        self._refilled_at = -inf
-        self._roll_call_since = -inf
-        self._roll_call_until = -inf
+    def __init__(
+        self, membership: Membership, outliers: OutlierDetector, wire: Wire, effects: list[Effect], random: Random
+    ) -> None:
+        self._membership, self._outliers, self._wire = membership, outliers, wire
+        self._effects, self._random = effects, random
+        self._schedules: dict[Connection, _Schedule] = {}
+        self._tokens, self._refilled_at = BURST, -inf
+        self._last_server: Server | None = None
 
-    def call_roll(self, nodes: Iterable[Node], since: float, now: float) -> bool:
-        """Ask those that have not been reached since then to show that they are there. True if that is new."""
-        is_new = since > self._roll_call_since or now > self._roll_call_until
-        self._roll_call_since = max(self._roll_call_since, since)
-        self._roll_call_until = now + ROLL_CALL_LASTS
-        for node in nodes:
-            node.awaited_until = self._roll_call_until
-        return is_new
+    def server_of(self, connection: Connection) -> Server | None:
+        """What is known of its server. The best guess for one that has not been asked is that it is like the others."""
+        return connection.liveness.server or self._last_server
 
-    def due(self, roster: Roster, now: float) -> list[Probe]:
-        self._tokens = min(BURST, self._tokens + RATE * (now - self._refilled_at))
-        self._refilled_at = now
-        wanted = [
-            (urgency, node)
-            for node in roster.nodes.values()
-            if not node.probing and (urgency := self._urgency(node, roster, now)) is not None
-        ]
-        # Urgency is a head start in seconds, so that nothing starves.
-        wanted.sort(key=lambda each: max(each[1].probed_at, now - 60) - each[0])
-        chosen = wanted[: int(self._tokens)]
-        self._tokens -= len(chosen)
-        return [self._begin(node, now) for _, node in chosen]
+    # When to probe
 
-    def _urgency(self, node: Node, roster: Roster, now: float) -> float | None:
-        since = self._roll_call_since
-        # A node that is out is probed at its own pace. Any other may have no probe coming but this one.
-        unheard = now <= node.awaited_until and node.reached_at < since and node.health.state(now) != "out"
-        if node.suspect or (unheard and now - node.probed_at >= self._gap(node, since)):
-            return 120.0
-        rested = now - node.probed_at
-        if rested > _pause(node, now) and (node.is_member or node.is_listed or node.attempts or node.is_home):
-            return 0.0
-        if node.health.trouble is not None or rested < QUIET_LEAST:
-            return None
-        if node.is_fronted and self._wire.pools_sockets:
-            # A probe says nothing about the sockets of a lane, so one check stands for them all.
-            checks = self._wire.hides_drain and roster.ever_answered and not node.route.number
-            return 0.0 if checks and rested >= DRAIN_CHECK_EVERY else None
-        has_others = len(roster.nodes) > 1
-        # There is probably no other server behind a plain address, so a call must be overdue to cost a probe.
-        share = 0.5 if roster.has_peers or not node.is_fronted else 3
-        quiet = QUIET_MOST if roster.is_only_managed else max(QUIET_LEAST, share * (node.latency or 0))
-        if has_others and now - node.unanswered_since > min(QUIET_MOST, quiet):
-            return 60.0
-        has_answered = node.answered_at > -inf
-        if self._wire.hides_drain and rested >= DRAIN_CHECK_EVERY and has_answered:
-            return 0.0
-        wants_name = node.server is None and node.is_member and (has_answered or not node.is_fronted)
-        return 0.0 if has_others and wants_name and not roster.is_only_managed else None
+    def probe_now(self, connection: Connection, candidate: Candidate | None, generation: int, now: float) -> None:
+        """A call needs to know how it has been since that generation. If no probe can go now, the call asks again."""
+        schedule = self._schedule(connection)
+        has_rested = schedule.generation < generation or now - schedule.sent_at >= PAUSE_IF_URGENT
+        if has_rested and not schedule.is_running and self._take_token(0, now):
+            self._send(connection, candidate, now)
 
-    @staticmethod
-    def _gap(node: Node, since: float) -> float:
-        return 0.0 if node.probed_at < since else PAUSE_LEAST
+    def tick(self, now: float) -> None:
+        known, has_answered = self._membership.connections, self._membership.has_answered
+        self._schedules = {key: each for key, each in self._schedules.items() if known.get(key.route) is key}
+        due = []
+        for connection in self._membership.watched():
+            schedule = self._schedule(connection)
+            if schedule.is_running:
+                continue
+            rested = now - schedule.sent_at
+            if rested >= PAUSE_IF_URGENT and self._is_urgent(connection, rested, now):
+                due.append((0.0, schedule.sent_at, connection))
+            elif rested > self._pause(connection, has_answered, now) * schedule.jitter:
+                due.append((RESERVE, schedule.sent_at, connection))
+        # Within each kind, the connection that was probed longest ago goes first, so that none starves.
+        for reserve, _, connection in sorted(due, key=lambda each: each[:2]):
+            if self._take_token(reserve, now):
+                self._send(connection, None, now)
 
-    def _begin(self, node: Node, now: float) -> Probe:
-        node.probing, node.suspect, node.probed_at = True, False, now
-        longer = min(PAUSE_MOST, max(PAUSE_LEAST, 2 * node.probe_pause))
-        node.probe_pause = longer * (1 - 0.2 * self._random.random())
-        return Probe(node, _next_model(node, now), node.server is None, now, self._wire.hides_drain)
+    def _is_urgent(self, connection: Connection, rested: float, now: float) -> bool:
+        if connection.breaker.state(now) == "out":
+            return False
+        if not connection.liveness.is_confirmed(-1):
+            return True
+        return (
+            connection.probes_reach_server
+            and rested >= lateness.QUIET_LEAST
+            and len(self._membership.connections) > 1
+            and lateness.is_quiet(connection, now, has_peers=self._membership.has_peers)
+        )
+
+    def _pause(self, connection: Connection, has_answered: bool, now: float) -> float:
+        """Between routine probes. Infinite if there is nothing to ask."""
+        if connection.breaker.state(now) == "out":
+            return PAUSE
+        pause = inf
+        for each in connection.latest_failing(now):
+            if each.breaker.cause is Cause.MISSING:
+                pause = PAUSE_IF_MISSING if each.model.was_seen else pause
+            elif each.breaker.cause is not None:
+                return PAUSE
+        if not connection.probes_reach_server:
+            return pause
+        if self._wire.hides_drain and has_answered:
+            return DRAIN_CHECK_EVERY
+        return min(pause, PAUSE) if self._needs_name(connection) else pause
+
+    def _needs_name(self, connection: Connection) -> bool:
+        """What a server is matters only for hedges and rescues, which need somewhere else to go."""
+        membership = self._membership
+        if connection.liveness.server is not None or connection.tier or len(membership.connections) == 1:
+            return False
+        return membership.has_peers or (connection.has_run_model and connection.liveness.answers > 0)
+
+    def _schedule(self, connection: Connection) -> _Schedule:
+        return self._schedules.get(connection) or self._schedules.setdefault(connection, _Schedule())
+
+    def _take_token(self, reserve: float, now: float) -> bool:
+        self._tokens, self._refilled_at = min(BURST, self._tokens + RATE * (now - self._refilled_at)), now
+        if self._tokens < reserve + 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    def _send(self, connection: Connection, candidate: Candidate | None, now: float) -> None:
+        schedule, liveness, generation = self._schedule(connection), connection.liveness, self._outliers.generation
+        schedule.is_running, schedule.sent_at, schedule.generation = True, now, generation
+        schedule.count += 1
+        schedule.jitter = 1 - JITTER * self._random.random()
+        if candidate is None and (absent := [each for each in connection.latest_failing(now) if _is_absent(each)]):
+            candidate = absent[schedule.count % len(absent)]
+        identify, is_fresh = liveness.server is None, self._wire.hides_drain
+        like = self._membership.route_to_imitate(connection)
+        self._effects.append(Probe(connection, candidate, identify, is_fresh, like, generation, liveness.answers))
+
+    # What the result means
+
+    def ended(self, probe: Probe, result: ProbeResult | None, now: float) -> None:
+        """`result` is None if the probe could not be sent."""
+        connection, liveness = probe.connection, probe.connection.liveness
+        self._schedule(connection).is_running = False
+        if result is None or result.finding in (Finding.UNREACHABLE, Finding.SILENT):
+            liveness.probe_failed()
+            if result is None or self._membership.is_on_probation(connection):
+                return
+            if result.finding is Finding.UNREACHABLE:
+                self._outliers.unreachable(connection, "it cannot be reached", result.reply, probe.generation, now)
+            elif liveness.answers == probe.answers and connection.probes_reach_server:
+                self._unanswered(connection, now)
+        elif probe.generation >= connection.breaker.generation:
+            if result.server is not None and probe.generation >= liveness.doubted_in:
+                liveness.identified(result.server)
+                self._last_server = result.server
+            self.reached(connection, probe.generation, now)
+            if probe.candidate is not None and probe.generation >= probe.candidate.breaker.generation:
+                self.found(probe.candidate, result.finding, now)
+
+    def reached(self, connection: Connection, generation: int, now: float) -> None:
+        """A probe or a health method was answered."""
+        connection.liveness.answered(generation, now, to_call=False, has_more=bool(connection.attempts))
+        if connection.breaker.cause in (Cause.UNREACHABLE, Cause.SILENT):
+            connection.breaker.invite(now)
+
+    def found(self, candidate: Candidate, finding: Finding, now: float) -> None:
+        breaker = candidate.breaker
+        if finding is Finding.READY or breaker.cause is Cause.NOT_READY:
+            candidate.hosted.found(finding, now)
+        if finding is Finding.READY and breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+            breaker.invite(now)
+        elif finding is Finding.MISSING and breaker.cause is Cause.NOT_READY:
+            # The finding holds for every connection to that server.
+            for each in (candidate, *candidate.model.candidates):
+                if each.connection.backend is candidate.connection.backend and each.breaker.cause is Cause.NOT_READY:
+                    reply, generation = each.breaker.reply, self._outliers.generation
+                    self._outliers.eject(each.connection, each, Cause.MISSING, NOT_LOADED.why, reply, generation, now)
+
+    def _unanswered(self, connection: Connection, now: float) -> None:
+        server = self.server_of(connection)
+        blocks = server is None or not server.answers_while_busy
+        if not lateness.is_silence_explained(connection, now, work_blocks_probes=blocks):
+            is_uploading = any(each.is_sending for each in connection.attempts)
+            connection.liveness.fell_silent(may_be_working=blocks or is_uploading)
+            why, generation = "it answers neither calls nor probes", self._outliers.generation
+            self._outliers.eject(connection, None, Cause.SILENT, why, None, generation, now)
 
 
-def _pause(node: Node, now: float) -> float:
-    """Between probes for the sake of its troubles. Infinite if it has none that a probe could end."""
-    # A lane that has answered needs only its trial, and may wait long for a call.
-    if node.health.trouble is not None and not (node.is_fronted and node.health.state(now) == "recovering"):
-        return node.probe_pause
-    wanted = [each for each in latest(node.ailing) if each.model.is_wanted(now)]
-    if not all(_is_missing(each) for each in wanted):
-        return node.probe_pause
-    return PAUSE_MISSING if any(each.model.was_seen for each in wanted) else inf
+def would_refuse(candidate: Candidate, now: float) -> bool:
+    """Whether probes say that its model is not ready. They may be wrong, so a recent refusal is needed too."""
+    cause, hosted = candidate.cause, candidate.hosted
+    if cause is None or not cause.passes or hosted.finding is not Finding.NOT_READY:
+        return False
+    return now - hosted.found_at < NOT_READY_HOLDS and now - hosted.refused_at < LONGEST_EJECTION
 
 
-def _next_model(node: Node, now: float) -> Standing | None:
-    """The absent models of a replica take turns."""
-    for standing in latest(node.ailing):
-        is_absent = standing.health.trouble is Trouble.NOT_READY or (_is_missing(standing) and standing.model.was_seen)
-        if is_absent and standing.model.is_wanted(now):
-            node.ailing[standing] = node.ailing.pop(standing)
-            return standing
-    return None
-
-
-def _is_missing(standing: Standing) -> bool:
-    return standing.health.trouble is Trouble.MISSING
+def _is_absent(candidate: Candidate) -> bool:
+    cause = candidate.breaker.cause
+    return cause is Cause.NOT_READY or (cause is Cause.MISSING and candidate.model.was_seen)

@@ -1,4 +1,9 @@
-"""A call that any suitable replica may answer: where it goes, when it waits, and when it stops."""
+"""A call that any suitable endpoint may answer: where each attempt goes, when the call waits, and when it stops.
+
+It joins the mechanisms. `retries` says what the call's failures allow, `admission` which endpoints have a slot,
+`balancer` which of those is best, and `hedging` whether a slow attempt gets a copy. When every live attempt is stuck,
+the next is chosen as a retry would be, and is called a rescue. The stuck ones run on, and the first answer wins.
+"""
 
 from __future__ import annotations
 
@@ -6,307 +11,267 @@ from collections.abc import Hashable, Sequence
 from math import inf
 
 from .._records import AttemptKind, Outcome, Reason
-from . import admission, hedging, picker, waiting
+from . import admission, balancer, hedging, lateness, outages, probing
+from .balancer import History
+from .breaker import Cause
 from .call import Call
-from .cluster import MAX_ABANDONED
+from .cancellation import MAX_ABANDONED
+from .endpoints import Attempt, Candidate
 from .events import HedgeWithheld
-from .health import Trouble
-from .resending import Setbacks
-from .state import Attempt, Standing
-from .terms import REFUSALS, Verdict
+from .retries import Retries
+from .terms import Scope, Verdict
 
 
 class RoutedCall(Call):
-    _setbacks: Setbacks | None = None
+    # Most calls need none of these.
+    _retries: Retries | None = None
     _hedge: hedging.Hedge | None = None
-    _reply_is_refusal = True
+    _waiting_since = _outage_began = inf
+    # What a subclass may choose.
+    _may_shed = True
+    _has_affinity = _has_own_limit = False
 
     # What happened
 
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
+        cluster = self.cluster
         if verdict.outcome is Outcome.SUCCESS:
-            self.cluster.judge.attempt_ended(attempt, verdict, reply, now)
+            cluster.outliers.succeeded(attempt, now)
+            if cluster.outages.current:
+                cluster.outages.ended(self.model)
             self._answer(attempt, reply, now)
-            return
-        verdict = self.cluster.judge.refine(attempt, verdict, now)
-        self.cluster.judge.attempt_ended(attempt, verdict, reply, now)
-        self._failed(attempt, verdict, reply, now)
+        else:
+            verdict = self._interpret(attempt, verdict, now)
+            cluster.learn(attempt, verdict, reply, now)
+            self._failed(attempt, verdict, reply, now)
 
-    def attempt_written_off(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
-        self._failed(attempt, verdict, None, now)
-        if self._setbacks is not None:
-            self._setbacks.lost_at = min(self._setbacks.lost_at, attempt.started)
-
-    def attempt_stuck(self, attempt: Attempt, now: float) -> None:
-        super().attempt_stuck(attempt, now)
-        self._troubles().add_loss(attempt.node, attempt.started)
+    def _interpret(self, attempt: Attempt, verdict: Verdict, now: float) -> Verdict:
+        return self.cluster.outliers.interpret(attempt, verdict, now)
 
     def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
-        outcome = verdict.outcome
-        self._record(attempt, outcome, now)
-        self._troubles().add(attempt, verdict, reply, now)
-        if verdict.is_bad_tls and not self.cluster.roster.has_peers:
-            self._troubles().halt(Reason.CALLER_ERROR)
-        # A refusal explains less than a failure of the request itself, so it does not replace one.
-        if self._reply_is_refusal or outcome not in REFUSALS:
-            self.reply, self._reply_is_refusal = reply, outcome in REFUSALS
-        if self._hedge is not None and self._hedge.attempt is attempt:
-            self._hedge.copy_failed(outcome)
+        self._record(attempt, verdict.outcome, now)
+        self.cluster.waiters.leave(self)  # it may have been waiting to rescue this attempt
+        retries = self._failures()
+        retries.add(attempt, verdict, reply, now)
+        if retries.met_rejecting_endpoint and not self.cluster.membership.has_peers:
+            retries.halt(Reason.CALLER_ERROR)
+        if not verdict.is_refusal or verdict.scope is Scope.QUEUE:
+            self._waiting_since = self._outage_began = inf  # it got through, so what it waited for is over
+        elif self._hedge is not None and self._hedge.attempt is attempt:
+            self._hedge.refused()
 
-    def _troubles(self) -> Setbacks:
-        if self._setbacks is None:
-            self._setbacks = Setbacks(self.policy.max_attempts)
-        return self._setbacks
+    def _failures(self) -> Retries:
+        if self._retries is None:
+            self._retries = Retries(self.cluster, self.model, self.policy.max_attempts)
+        return self._retries
 
-    def _ended(self, winner: Attempt | None, reason: Reason | None, now: float) -> None:
-        model, setbacks = self.model, self._setbacks
+    def _ended(self, winner: Attempt | None, now: float) -> None:
         if winner is not None:
-            model.retries.earn()
-            model.hedges.earn()
+            self.model.retries.deposit()
+            self.model.hedges.deposit()
         if self._hedge is not None:
-            self._hedge.call_ended(winner)
-        if setbacks is not None and setbacks.fault is not None:
-            standing, started, reply = setbacks.fault
-            if winner is not None:
-                self.cluster.judge.blame(standing, started, reply, now)
-            if setbacks.has_loan:
-                model.retries.close_loan(refund=winner is not None)
-                self.cluster.waiters.nudge(model)
+            self._hedge.settle(winner)
+        if (retries := self._retries) is not None:
+            if retries.fault is not None and winner is not None:
+                self.cluster.outliers.blame(*retries.fault, now)
+            if retries.settle(winner):
+                self.cluster.waiters.wake(self.model)
 
     # What to do next
 
     def _decide(self, now: float) -> Attempt | None:
         for attempt in self.live:
-            if not attempt.stuck:
+            if not (attempt.is_stuck and attempt.resendable):
+                self.cluster.waiters.leave(self)
                 return self._consider_hedge(attempt, now)
-        setbacks, roster = self._setbacks, self.cluster.roster
-        candidates, is_limited = self._candidates(), admission.is_limited(self, now)
-        if is_limited and admission.is_behind_others(self, candidates):
-            return self._queue(candidates, now)
-        # After a fault or a full queue, another connection would most likely only add to that server's load.
-        if candidates is self.model.standings and not (setbacks and setbacks.owes_token and not roster.has_peers):
-            roster.spread(self.model, self.cluster.calls, now)
-            candidates = self.model.standings
-        if setbacks is None:
-            free = admission.with_slot(self, candidates, now) if is_limited else candidates
-            standing = self._choose_first(self._worth_the_risk(free, now), now)
-            if standing is not None:
-                return self._send(standing, "first", now)
-            setbacks = self._troubles()
-        if setbacks.stop is None:
-            return self._resend(setbacks, self._with_reserves(candidates), now)
-        if not (self.live and setbacks.stop is Reason.LOST_TWICE):  # a stuck attempt may yet answer
-            self._fail(setbacks.stop, now)
-        return None
-
-    def _with_reserves(self, candidates: Sequence[Standing]) -> Sequence[Standing]:
-        if candidates is not self.model.standings or any(each.trouble is None for each in candidates):
-            return candidates
-        return [*candidates, *self.cluster.roster.reserves(self.model)]
-
-    def _worth_the_risk(self, candidates: Sequence[Standing], now: float) -> Sequence[Standing]:
-        """A refusal is no proof if the model is ready by the time of its check, so a probe takes that risk."""
-        if self.resendable or not self.runs_model:
-            return candidates
-        return [each for each in candidates if not self.cluster.judge.is_unready(each, now)]
-
-    def _choose_first(self, candidates: Sequence[Standing], now: float) -> Standing | None:
-        # Trials come first, or a replica that has recovered would never be noticed.
-        return picker.pick_trial(candidates, now) or picker.pick(self.model, candidates, now)
-
-    def _pick(self, candidates: Sequence[Standing], now: float) -> Standing | None:
-        return picker.pick(self.model, candidates, now)
-
-    def _resend(self, setbacks: Setbacks, everyone: Sequence[Standing], now: float) -> Attempt | None:
-        stuck_on = [attempt.node for attempt in self.live]
-        candidates = [each for each in everyone if setbacks.allows(each) and each.node not in stuck_on]
-        rested = [each for each in candidates if setbacks.has_rested(each, now)]
-        free = admission.with_slot(self, rested, now)
-        group = self._best_group(setbacks, list(self._worth_the_risk(free, now)), candidates, now)
-        # A connection that has said nothing since the loss may be dead too, and a second loss is final.
-        heard = group
-        if setbacks.lost_at > -inf:
-            group = picker.proven_lanes(group, setbacks.lost_since)
-            heard = [each for each in group if setbacks.has_heard_from(each.node)]
-        standing = self._pick(heard, now) or picker.pick_last_resort(heard)
-        if standing is not None:
-            return self._pay_and_send(setbacks, standing, now)
-        if group:
-            self.cluster.call_roll((each.node for each in candidates), setbacks.lost_at, now)
-            return self._wait(setbacks, candidates, "an answer", now)
-        if len(free) < len(rested):
+        is_limited = self._has_own_limit or self.policy.max_in_flight is not None or now < self.model.limited_until
+        if is_limited and admission.is_behind_others(self, self._candidates()):
             return self._queue(self._candidates(), now)
-        if len(rested) < len(candidates):
-            return self._stay_away(setbacks, candidates, everyone, now)
-        if setbacks.met_bad_tls and not any(each.trouble is None for each in candidates):
-            self._fail(Reason.CALLER_ERROR, now)
-        elif setbacks.fault is not None:
-            if any(each.trouble is None for each in candidates):
-                return self._wait(setbacks, candidates, "room", now)
-            self._fail(Reason.NO_RETRY_LEFT, now)
-        elif setbacks.met_unknown_model and not _may_turn_up(setbacks, everyone):
-            self._fail(Reason.UNKNOWN_MODEL, now)
-        else:
-            return self._wait(setbacks, candidates, self._awaited(candidates, everyone), now)
+        if self._retries is None and not self.live:
+            candidates = self._choices(now)
+            held = self._held(candidates, now) if is_limited or not self.resendable else ()
+            affinity = self._affinity if self._has_affinity else None
+            best = balancer.choose(self.model, candidates, now, affinity=affinity, held=held)
+            if best is not None:
+                return self._send(best, "first", now)
+        return self._try_again(self._failures(), now)
+
+    def _choices(self, now: float) -> Sequence[Candidate]:
+        """Like `_candidates`, for a call that is about to choose, which may add to them."""
+        return self.cluster.membership.candidates(self.model, self.cluster.calls, now)
+
+    def _affinity(self, candidate: Candidate) -> int | None:
+        """The candidate's place in the order that this call prefers, if it has one."""
         return None
 
-    def _stay_away(
-        self, setbacks: Setbacks, candidates: list[Standing], everyone: Sequence[Standing], now: float
-    ) -> Attempt | None:
-        """Until a replica that has asked for a pause may be tried again."""
-        attempt = None
-        if setbacks.owes_token:  # a busy replica is no outage
-            self.cluster.waiters.leave(self)
-        else:
-            attempt = self._wait(setbacks, candidates, self._awaited(candidates, everyone), now)
-        if self.ending is None:
-            self.wake_at = min(self.wake_at, *(at for at in setbacks.busy_until.values() if at > now))
+    def _free_at(self, candidate: Candidate, now: float) -> float:
+        return admission.free_at(self, candidate, now, may_shed=self._may_shed)
+
+    def _held(self, candidates: Sequence[Candidate], now: float) -> set[Candidate]:
+        """The candidates that cannot take this call just now, whatever their health."""
+        held = {each for each in candidates if self._free_at(each, now) > now}
+        if self._retries is not None:
+            held.update(each for each in candidates if self._retries.is_paused(each, now))
+        if self.runs_model and not self.resendable:
+            # A refusal fails such a call if the model is ready by the time it is checked. Probes take that risk.
+            held.update(each for each in candidates if probing.would_refuse(each, now))
+        return held
+
+    def _try_again(self, retries: Retries, now: float) -> Attempt | None:
+        cluster = self.cluster
+        for attempt in self.live:
+            retries.add_stuck(attempt)
+        if self.live and (retries.stop is Reason.LOST_TWICE or not (retries.stop or retries.may_rescue())):
+            cluster.waiters.leave(self)
+            return None  # no server has judged the request, and a stuck attempt may yet answer
+        if retries.stop is not None:
+            return self._fail(retries.stop, now)
+        # After a fault or a full queue, a new connection to the same server would only add to its load.
+        everyone = self._candidates() if retries.owes_token and not cluster.membership.has_peers else self._choices(now)
+        allowed = [each for each in everyone if retries.allows(each, now) and self._is_away_from_stuck(each)]
+        unconfirmed = set()
+        if retries.lost_in >= 0:  # a connection that has said nothing since may be dead too
+            unconfirmed = {each for each in allowed if not each.connection.liveness.is_confirmed(retries.lost_in)}
+        held = self._held(allowed, now)
+        best = balancer.choose(
+            self.model,
+            allowed,
+            now,
+            history=retries.history,
+            affinity=self._affinity if self._has_affinity else None,
+            held=held,
+            unconfirmed=unconfirmed,
+        )
+        if best is None:
+            return self._wait_or_fail(retries, everyone, allowed, now)
+        if best in unconfirmed:
+            others = [each for each in allowed if each in unconfirmed and each.cause is None]
+            for each in (best, *others[: int(probing.RESERVE)]):
+                cluster.prober.probe_now(each.connection, None, retries.lost_in, now)
+            return self._wait(allowed, "an answer", now)
+        if not retries.can_pay():
+            return self._wait([], "a refund", now) if retries.may_get_refund() else self._fail(Reason.BUDGET, now)
+        doubtful = next(filter(hedging.may_be_needless, self.live), None)
+        if doubtful is None:
+            return self._resend(best, now)
+        if not hedging.can_afford(doubtful, self.deadline, now):
+            return self._wait([], doubtful.connection, now)
+        self._hedge = hedging.Hedge(self.model)
+        self._hedge.sent(attempt := self._resend(best, now), doubtful)
         return attempt
 
-    def _awaited(self, candidates: list[Standing], everyone: Sequence[Standing]) -> Hashable:
-        """Members change with each tick of a large cluster's outage. A line named after them would wake in full."""
-        is_any = len(candidates) == len(everyone) and self._candidates() is self.model.standings
-        return "any member" if is_any else tuple(candidates)
+    def _is_away_from_stuck(self, candidate: Candidate) -> bool:
+        """Whether a rescue there could help. On the same server it helps only if the connection is what failed."""
+        if self.live and candidate.cause is not None and not candidate.cause.passes:
+            return False
+        for attempt in self.live:
+            stuck = attempt.connection
+            if candidate.connection is stuck:
+                return False
+            if candidate.connection.backend is stuck.backend and stuck.breaker.cause is None:
+                return False
+        return True
 
-    def _best_group(
-        self, setbacks: Setbacks, rested: list[Standing], candidates: list[Standing], now: float
-    ) -> list[Standing]:
-        """The most promising replicas that may be sent to now."""
-        with_room = [each for each in rested if each.has_room(now)]
-        healthy = [each for each in with_room if each.trouble is None]
-        untried = [each for each in healthy if each.node not in setbacks.tried]
-        if untried or healthy or with_room:
-            return untried or healthy or with_room
-        returning = picker.pick_if_pressed(rested, now)
-        if returning is not None:
-            return [returning]
-        hopeful = [each for each in candidates if each.is_worth_waiting_for]
-        if any(each.trouble is None for each in hopeful):
-            return []
-        broken = [each for each in rested if not each.is_worth_waiting_for]
-        # An attempt on a silent replica ends only when connecting times out, so one is enough.
-        broken = [
-            each
-            for each in broken
-            if each.node.health.trouble is not Trouble.SILENT or not (hopeful or each.node in setbacks.tried)
-        ]
-        if any(each.has_had_model for each in hopeful):
-            broken = [each for each in broken if each.node not in setbacks.tried]
-        fresh = [each for each in broken if each.node not in setbacks.tried]
-        least_bad = picker.pick_last_resort(fresh or broken)
-        return [] if least_bad is None else [least_bad]
+    def _resend(self, candidate: Candidate, now: float) -> Attempt:
+        kind: AttemptKind = "rescue" if self.live else "retry" if self.history else "first"
+        attempt = self._send(candidate, kind, now)
+        self._failures().pay(attempt, now)
+        return attempt
 
-    def _pay_and_send(self, setbacks: Setbacks, standing: Standing, now: float) -> Attempt | None:
-        budget = self.model.retries
-        if setbacks.owes_token:
-            as_loan = setbacks.fault is not None and not setbacks.has_loan
-            if not budget.spend(as_loan=as_loan):
-                if as_loan and budget.on_loan:
-                    return self._wait(setbacks, [], "a refund", now)
-                self._fail(Reason.BUDGET, now)
-                return None
-            setbacks.owes_token = False
-            setbacks.has_loan |= as_loan
-        elif setbacks.met_unknown_model and _is_missing(standing, now) and not budget.spend(as_loan=False):
-            missing = (each for each in (standing, *self.model.standings) if _is_missing(each, now))
-            setbacks.ruled_out.update((each.node, now) for each in missing)
-            return self._resend(setbacks, self._with_reserves(self._candidates()), now)
-        return self._send(standing, self._next_kind(), now)
-
-    def _next_kind(self) -> AttemptKind:
-        return "rescue" if self.live else "retry" if self.history else "first"
-
-    def _wait(self, setbacks: Setbacks, candidates: list[Standing], awaited: Hashable, now: float) -> Attempt | None:
-        cluster = self.cluster
-        if cluster.is_refused and not candidates and not self.live:
-            self.give_up(Reason.BAD_TARGET, now, reply=cluster.lookup_failure)
+    def _consider_hedge(self, first: Attempt, now: float) -> Attempt | None:
+        cluster, retries, hedge = self.cluster, self._retries, self._hedge
+        if not (self.policy.hedging and first.resendable and self.may_copy) or len(self.live) > 1:
             return None
-        limit = self.policy.max_wait
-        if limit is None:
-            limit = waiting.MAX_WAIT if cluster.roster.ever_answered else waiting.MAX_WAIT_UNPROVEN
-        if not cluster.is_resolved:
-            limit = max(limit, waiting.MAX_WAIT_UNPROVEN)
-        newcomer = self not in cluster.waiters
-        began = waiting.outage_start(self.model, limit, now, newcomer=newcomer)
-        setbacks.outage_began = min(setbacks.outage_began, began)
-        setbacks.began_waiting = min(setbacks.began_waiting, now)
-        patience_ends = setbacks.began_waiting + self.spec.wait_limit
-        if not self.spec.patient:
-            patience_ends = min(patience_ends, setbacks.outage_began + limit)
+        if (hedge is not None and hedge.attempt is not None) or (retries is not None and not retries.allows_hedge):
+            return None
+        if now < (due := lateness.slow_at(first)):
+            self._wake_by(due)
+            return None
+        if len(cluster.cancellation.abandoned) < MAX_ABANDONED:
+            hedge = self._hedge = hedge or hedging.Hedge(self.model)
+            was_withheld = hedge.withheld
+            free = [each for each in self._choices(now) if self._free_at(each, now) <= now]
+            if (candidate := hedge.choose(first, free, self.deadline, now)) is not None:
+                hedge.sent(attempt := self._send(candidate, "hedge", now), first)
+                return attempt
+            if not was_withheld:
+                cluster.effects.append(HedgeWithheld(cluster.target, self.model.label, hedge.withheld))
+        self._wake_by(hedging.recheck_at(first, now))
+        return None
+
+    # When there is nowhere to go
+
+    def _wait_or_fail(
+        self, retries: Retries, everyone: Sequence[Candidate], allowed: list[Candidate], now: float
+    ) -> Attempt | None:
+        paused = [each for each in allowed if retries.is_paused(each, now)]
+        if any(self._free_at(each, now) > now for each in allowed if each not in paused):
+            return self._queue(everyone, now)
+        # A large cluster's members change with each tick of an outage, so the usual line is not named after them.
+        is_any = len(allowed) == len(everyone) and everyone is self.model.candidates
+        awaited = (None if is_any else tuple(allowed), tuple(paused))
+        if paused:
+            self._wake_by(min(retries.paused_until[each.connection.backend] for each in paused))
+            if retries.owes_token:  # a full queue is no outage, so `max_wait` does not apply
+                self._join(awaited, now)
+                return None
+        elif not any(each.cause is None for each in allowed):
+            if retries.fault is not None:
+                return self._fail(Reason.NO_RETRY_LEFT, now)
+            if retries.met_rejecting_endpoint and not self.live:
+                return self._fail(Reason.CALLER_ERROR, now)
+            may_turn_up = any(each.hosted.was_seen and each.cause is not Cause.MISSING for each in allowed)
+            if retries.met_unknown_model and not (may_turn_up or self.live):
+                return self._fail(Reason.UNKNOWN_MODEL, now)
+        return self._wait(allowed, awaited, now)
+
+    def _queue(self, candidates: Sequence[Candidate], now: float) -> Attempt | None:
+        """Waits for a slot. That is no outage, so only the deadline ends it."""
+        too_late = admission.too_late_at(self, candidates, now) if self._may_shed else self.deadline
+        if now >= too_late:
+            self._give_up(Reason.OVERLOAD, None, now)
+        else:
+            times = (self._free_at(each, now) for each in candidates)
+            self._wake_by(min([too_late, *(each for each in times if each > now)]))
+            self._join(admission.slot(self, candidates), now)
+        return None
+
+    def _wait(self, allowed: list[Candidate], awaited: Hashable, now: float) -> Attempt | None:
+        """Waits out an outage."""
+        cluster, lookups = self.cluster, self.cluster.lookups
         if not self.live:
-            if now >= patience_ends:
-                return self._stop_waiting(setbacks, candidates, now)
-            self.wake_at = min(self.deadline, patience_ends)
+            if lookups.is_refused and not allowed:
+                self._give_up(Reason.BAD_TARGET, lookups.failure, now)
+                return None
+            has_answered = cluster.membership.has_answered
+            limit = outages.max_wait(self.policy.max_wait, has_answered=has_answered, is_resolved=lookups.is_resolved)
+            began = cluster.outages.began(self.model, limit, now, is_newcomer=not self.is_waiting)
+            self._outage_began, self._waiting_since = min(self._outage_began, began), min(self._waiting_since, now)
+            ends = min(
+                self._waiting_since + self.spec.wait_limit, inf if self.spec.patient else self._outage_began + limit
+            )
+            if now >= ends:
+                return self._stop_waiting(allowed, now)
+            self._wake_by(ends)
         self._join(awaited, now)
         return None
 
-    def _join(self, awaited: Hashable, now: float) -> None:
-        waiters = self.cluster.waiters
-        if self not in waiters and len(waiters) >= self.policy.max_waiters and not self.live:
-            self.give_up(Reason.TOO_MANY_WAITERS, now, reply=None)
-        else:
-            waiters.join(self, waiting.Line(self.model, awaited))
+    def _stop_waiting(self, allowed: list[Candidate], now: float) -> Attempt | None:
+        """What is known of the cluster may be stale, so no call fails without having tried."""
+        retries = self._failures()
+        if retries.owes_token:
+            return self._fail(Reason.BUDGET, now)
+        chances = [each for each in allowed if self._free_at(each, now) <= now and not retries.is_paused(each, now)]
+        if self.history:
+            chances = [each for each in chances if each.cause is None and retries.history(each) is not History.TRIED]
+        best = balancer.choose(self.model, chances, now, history=retries.history, may_wait=False)
+        return self._fail(Reason.OUTAGE, now) if best is None else self._resend(best, now)
 
-    def _queue(self, candidates: Sequence[Standing], now: float) -> Attempt | None:
-        """This is no outage, so only the deadline ends it."""
-        too_late = admission.too_late_at(self, candidates, now)
-        if now >= too_late:
-            self.give_up(Reason.OVERLOAD, now, reply=None)
-            return None
-        self.wake_at = min(too_late, admission.look_again_at(candidates, now))
-        self._join(admission.turn(self, candidates), now)
+    def _last_cause(self) -> object:
+        own = None if self._retries is None else self._retries.reply
+        return super()._last_cause() if own is None else own
+
+    def _fail(self, reason: Reason, now: float) -> Attempt | None:
+        """Returns None, as the attempt to send."""
+        self._give_up(reason, self._failures().reply if self.history else self._last_cause(), now)
         return None
-
-    # Giving up
-
-    def _stop_waiting(self, setbacks: Setbacks, candidates: list[Standing], now: float) -> Attempt | None:
-        # What is known of the cluster may be stale, so no call fails without having tried.
-        chances = [
-            each
-            for each in admission.with_slot(self, candidates, now)
-            if not self.history
-            or (each.trouble is None and each.node not in setbacks.tried and setbacks.has_rested(each, now))
-        ]
-        standing = picker.pick_last_resort(chances)
-        if standing is not None and not setbacks.owes_token:
-            return self._send(standing, self._next_kind(), now)
-        self._fail(Reason.BUDGET if setbacks.owes_token else Reason.OUTAGE, now)
-        return None
-
-    def _fail(self, reason: Reason, now: float) -> None:
-        self.give_up(reason, now, reply=self.reply if self.history else self._last_cause())
-
-    def _consider_hedge(self, first: Attempt, now: float) -> Attempt | None:
-        hedge, setbacks = self._hedge, self._setbacks
-        if not (self.resendable and self.policy.hedging) or len(self.live) > 1:
-            return None
-        if (hedge and hedge.attempt) or (setbacks and (setbacks.stop or setbacks.lost_at > -inf)):
-            return None
-        roster = self.cluster.roster
-        if not roster.has_peers or roster.home_for(self.spec) or (setbacks and (setbacks.fault or setbacks.busy_until)):
-            return None
-        due = hedging.due_at(first)
-        if now >= due and self.cluster.abandoned < MAX_ABANDONED:
-            hedge = self._hedge = hedge or hedging.Hedge(self.model)
-            reported = hedge.withheld
-            roster.spread(self.model, self.cluster.calls, now)
-            free = admission.with_slot(self, self.model.standings, now)
-            others = [each for each in free if each is not first.standing]
-            standing = hedge.choose(first, others, self.deadline, now)
-            if standing is not None:
-                hedge.attempt = self._send(standing, "hedge", now)
-                return hedge.attempt
-            if not reported:
-                self.cluster.effects.append(HedgeWithheld(self.cluster.target, self.model.label, hedge.withheld))
-        self.wake_at = min(self.deadline, due if now < due else hedging.recheck_at(first, now))
-        return None
-
-
-def _is_missing(standing: Standing, now: float) -> bool:
-    """It has said lately that it lacks the model."""
-    return standing.trouble is Trouble.MISSING and not standing.has_room(now)
-
-
-def _may_turn_up(setbacks: Setbacks, everyone: Sequence[Standing]) -> bool:
-    """Whether a replica that cannot be asked just now is likely to have the model."""
-    return any(setbacks.allows(each) and (each.has_had_model or each.trouble is None) for each in everyone)

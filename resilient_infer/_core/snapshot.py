@@ -1,35 +1,27 @@
-"""What users are shown of a cluster: one entry for each address, however many lanes lead there."""
+"""What `client.replicas()` shows: one entry for each listed address."""
 
 from __future__ import annotations
 
-from math import inf
+from collections import Counter
 
 from .._records import Replica
-from .roster import Roster
-from .state import Node, Standing
+from .membership import Membership
 
 
-def snapshot(roster: Roster, now: float) -> tuple[Replica, ...]:
-    by_address: dict[str, list[Node]] = {address: [] for address in (*roster.addresses, *roster.leaving)}
-    for node in roster.nodes.values():
-        if node.address in by_address and (node.is_member or node.is_listed or node.attempts):
-            by_address[node.address].append(node)
-    return tuple(_describe(address, nodes, address in roster.leaving, now) for address, nodes in by_address.items())
+def snapshot(membership: Membership, now: float) -> tuple[Replica, ...]:
+    in_flight: Counter[str] = Counter()
+    for route, connection in membership.connections.items():
+        in_flight[route.address] += len(connection.attempts)
+    serving = [_describe(membership, address, in_flight[address], now) for address in membership.addresses]
+    leaving = [Replica(address, "out", "it is leaving", in_flight[address], None, {}) for address in membership.leaving]
+    return (*serving, *leaving)
 
 
-def _describe(address: str, nodes: list[Node], is_leaving: bool, now: float) -> Replica:
-    in_flight = sum(len(node.attempts) for node in nodes)
-    if is_leaving or not nodes:
-        return Replica(address, "out" if is_leaving else "up", "it is leaving" * is_leaving, in_flight, None, {})
-    latest = max(nodes, key=lambda node: max(node.replied_at, node.health.since if node.health.trouble else -inf))
-    latency = latest.latency or next((node.latency for node in nodes if node.latency), None)
-    models_out = {
-        each.model.label: each.health.why for node in nodes for each in node.ailing if not _is_outdated(each, nodes)
-    }
-    return Replica(address, latest.health.state(now), latest.health.why, in_flight, latency, models_out)
-
-
-def _is_outdated(ailing: Standing, nodes: list[Node]) -> bool:
-    """Whether the model has answered on another lane since."""
-    others = (node.standings.get(ailing.model) for node in nodes if node is not ailing.node)
-    return any(other is not None and other.replied_at > ailing.health.since for other in others)
+def _describe(membership: Membership, address: str, in_flight: int, now: float) -> Replica:
+    endpoint = membership.endpoints.get(address)
+    if endpoint is None:  # it is outside this process's subset
+        return Replica(address, "up", "", in_flight, None, {})
+    models_out = {label: breaker.why for label, breaker in endpoint.out.items() if label is not None}
+    if (breaker := endpoint.out.get(None)) is None:
+        return Replica(address, "up", "", in_flight, endpoint.latency, models_out)
+    return Replica(address, breaker.state(now), breaker.why, in_flight, endpoint.latency, models_out)

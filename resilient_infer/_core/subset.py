@@ -1,4 +1,7 @@
-"""Which replicas of a large cluster this process uses. Each process draws its own, so load stays even."""
+"""Which endpoints of a large cluster this process uses. Each process draws its own, so load stays even.
+
+Source: random subsetting in "Site Reliability Engineering", chapter 20, sized by load as Finagle's aperture is.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,10 @@ from collections.abc import Sequence
 from math import inf
 from random import Random
 
-# Up to this many, all are used. Beyond it, more connections and probes would buy no better choice.
-LEAST = 32
-MOST = 256  # the subset doubles whenever calls in flight outnumber it, up to this
-SHRINK_AFTER = 30.0  # of using under a quarter of it; longer than the gaps in bursty traffic
+# Up to the least, all endpoints are used; more connections and probes would buy no better choice. The subset doubles
+# whenever calls in flight outnumber it, up to the most.
+LEAST, MOST = 32, 256
+SHRINK_AFTER = 30.0  # of using under a quarter of it, which is longer than the gaps in bursty traffic
 
 
 class Subset:
@@ -30,18 +33,17 @@ class Subset:
     def has_spares(self) -> bool:
         return len(self._ranks) > self.size
 
-    def bench(self, address: str) -> None:
+    def move_to_back(self, address: str) -> None:
         self._ranks[address] = max(1.0, *self._ranks.values()) + 1
 
-    def grow(self, calls: int) -> bool:
+    def grow(self, calls: int, now: float) -> bool:
         if calls <= self.size or self.size >= MOST or not self.has_spares:
             return False
-        self.size *= 2
-        self._needed_at = inf
+        self.size, self._needed_at = 2 * self.size, now
         return True
 
     def shrink(self, calls: int, now: float) -> bool:
-        if 4 * calls >= self.size or self._needed_at > now:
+        if 4 * calls >= self.size:
             self._needed_at = now
         if self.size == LEAST or now - self._needed_at < SHRINK_AFTER:
             return False

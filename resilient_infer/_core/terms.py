@@ -1,4 +1,4 @@
-"""The words in which the layers above describe a call to the core, and report what became of it."""
+"""The values in which the layers above describe a call to the core, and report what became of it."""
 
 from __future__ import annotations
 
@@ -9,59 +9,13 @@ from typing import NamedTuple
 
 from .._records import Attempt, Outcome, Reason
 
-# The request did not run, and cost the server next to nothing.
-REFUSALS = (Outcome.NOT_SENT, Outcome.NOT_READY, Outcome.UNKNOWN_MODEL)
-
 
 class Kind(Enum):
     INFER = auto()  # runs a model, so it is timed and may be hedged
-    STREAM = auto()  # runs a model on a stream, for any length of time and with any number of outputs
+    STREAM = auto()  # runs a model for any length of time, with any number of outputs
     QUERY = auto()  # only reads, so it is always safe to repeat
-    CHECK = auto()  # a health method: asks each replica until one says yes
+    CHECK = auto()  # a health method, which asks each endpoint until one says yes
     CONTROL = auto()  # changes a server, so it is never repeated
-
-
-class Scope(Enum):
-    """Calls that concern more than one replica, or leave state behind. `plans` has a plan for each."""
-
-    LOAD = auto()
-    UNLOAD = auto()
-    SETTINGS = auto()
-    MERGE = auto()
-    REGISTER = auto()
-    UNREGISTER = auto()
-
-
-class Front(Enum):
-    """What stands at a target's address, if it has only one."""
-
-    NONE = auto()  # the server itself
-    POSSIBLE = auto()  # one server, or a balancer
-    BALANCER = auto()  # the user has said that there are several replicas behind it
-
-
-class Route(NamedTuple):
-    """Names a connection. Behind one address there are several, which may each reach another server."""
-
-    address: str
-    number: int = 0
-    # Where a connection is a pool of sockets, each of which may reach another server:
-    socket: int | None = None  # keep to one socket, since the server at its end holds state
-    must_vet: bool = False  # a new socket must show that it leads to a server before it is trusted with a request
-
-
-@dataclass(eq=False, slots=True)
-class StreamPin:
-    """The replica that a stream uses for as long as it works."""
-
-    route: Route | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class SequenceStep:
-    id: int | str
-    start: bool
-    end: bool
 
 
 @dataclass(slots=True)
@@ -70,34 +24,62 @@ class CallSpec:
     model: str = ""
     version: str = ""
     size: int = 0  # of the request, in bytes
-    sequence: SequenceStep | None = None
-    at_home: bool = False  # needs the replica that holds this process's shared memory
-    stream: StreamPin | None = None
-    address: str | None = None  # one try, at this replica
-    is_load: bool = False  # with an address: it is slow, and can block the thread that would answer a probe
-    scope: Scope | None = None
-    subject: str = ""  # what a call with a scope is about: a model, a region, or which settings
     patient: bool = False  # the caller chose a time limit, so the policy's max_wait does not apply
     idempotent: bool | None = None  # for this call, whatever the policy says
-    wait_limit: float = inf  # for getting a replica, where the call as a whole has no deadline
+    wait_limit: float = inf  # for getting an endpoint, where the call as a whole has no deadline
+
+
+class Route(NamedTuple):
+    """Tells the runtime which connection to use."""
+
+    address: str
+    number: int = 0  # an address may have several connections
+    # The last two matter where a connection is a pool of sockets.
+    socket: int | None = None  # keep to this socket, since the server at its end holds state
+    must_vet: bool = False  # a new socket must answer a health request before it is trusted with this one
+
+
+class Progress(Enum):
+    """How far a request got. The first three are refusals."""
+
+    NOT_RUN = auto()  # there is proof that it did not run
+    UNCONFIRMED = auto()  # refused in words that a model could raise too, but the server can be asked to confirm them
+    PROBABLY_NOT_RUN = auto()  # refused in words that a model or a proxy could also use after a run
+    LOST = auto()  # it may have run, and its answer never came
+    ANSWERED = auto()
+
+
+class Scope(Enum):
+    """What is to blame for a failure, as narrowly as the reply allows."""
+
+    REQUEST = auto()  # it would fail anywhere
+    REQUEST_OR_MODEL = auto()  # the model raised, and only another endpoint's answer can tell why
+    QUEUE = auto()  # the model works, but has too much to do
+    QUEUE_OR_MODEL = auto()  # the same words are used for a full queue and for a model without workers
+    MODEL = auto()  # this model on this endpoint
+    CONNECTION = auto()
+    ENDPOINT = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A protocol's reading of one reply."""
+    """A protocol's reading of one reply.
+
+    What the core does after a failure follows from `progress`, `scope` and `waiting_helps`. `outcome` is the name
+    that users are shown, and tells a success from a rejection, a deadline or a cancel.
+    """
 
     outcome: Outcome
+    progress: Progress = Progress.ANSWERED
+    scope: Scope = Scope.REQUEST
+    waiting_helps: bool = False  # the cause passes by itself, as a restart does
     why: str = ""  # fixed words that are safe to log, unlike the server's own
-    worker_died: bool = False  # LOST inside a server that is still there
-    by_proxy: bool = False  # LOST in a proxy's words, which may cover a server that takes no new calls
-    sequence_unknown: bool = False  # the server does not hold the sequence
-    region_unknown: bool = False  # the server does not hold the shared memory
-    may_have_run: bool = False  # a refusal or BUSY that is no proof: a model or a proxy may say it after a run
-    needs_check: bool = False  # a refusal that is no proof until the server agrees that the model is not ready
-    is_bad_tls: bool = False  # CALLER_ERROR from the handshake, so nothing ran and another replica may agree
-    may_be_full: bool = False  # NOT_READY in words that also cover a full queue
-    is_answer: bool = False  # NOT_READY as the plain "no" of a health method
     retry_after: float = 0.0  # how long to stay away; infinite forbids a retry
+    is_answer: bool = False  # a health method returns False for this, instead of raising
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.progress not in (Progress.LOST, Progress.ANSWERED)
 
 
 @dataclass(slots=True)  # not frozen, which would cost every call a microsecond
@@ -110,7 +92,7 @@ class Ending:
     reason: Reason | None
     reply: object
     attempts: tuple[Attempt, ...] = ()
-    address: str = ""  # of the replica that answered
+    address: str = ""  # of the endpoint that answered
     duration: float = 0.0  # of the attempt that answered
 
 
@@ -131,19 +113,26 @@ class Wire:
 
     cancel_stops_work: bool = True
     cancel_harms_server: bool = False  # so an attempt runs on when its caller has gone
-    # The server runs what has missed its deadline, so it is worth waiting for the reply: that shows the queue's length.
-    hears_out_misses: bool = False
-    # A stopping server goes on serving old connections, and cannot exit while one is open.
-    hides_drain: bool = False
+    hears_out_misses: bool = False  # a reply that comes after the deadline is awaited, since it measures the queue
+    hides_drain: bool = False  # a stopping server goes on serving old connections, and cannot exit while one is open
     pools_sockets: bool = False  # a connection is any number of sockets, each with one request at a time
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
-    """What can be relied on, given the name and version that a replica reports."""
+    """What can be relied on, given the name and version that a server reports."""
 
     survives_cancel: bool
-    answers_while_busy: bool
+    answers_while_busy: bool  # otherwise a running model holds up the server's answers to probes
+
+
+class Question(Enum):
+    """What a server may be asked besides a caller's own requests. Each protocol has its words for these."""
+
+    SERVER = auto()  # its name and version
+    SERVER_READY = auto()
+    MODEL_READY = auto()
+    INDEX = auto()  # its models, and the state of each
 
 
 class Finding(Enum):

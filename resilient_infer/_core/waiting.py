@@ -1,7 +1,7 @@
-"""Calls that have nowhere to go yet.
+"""Calls that have nowhere to go yet. Source: gRPC's wait-for-ready, with a bounded queue.
 
-Calls that wait for the same thing form a line. A change wakes one call of the line, and that call
-wakes the next if it gets through, so the work is linear in the number of waiters.
+Calls that wait for the same thing form a line. A change wakes one call of the line, and that call wakes the next if
+it gets through, so the work is linear in the number of waiters.
 """
 
 from __future__ import annotations
@@ -9,59 +9,51 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from .effects import Effect, Wake
-from .events import Waiting
-from .state import Model
+from .endpoints import Caller, Model
 
-if TYPE_CHECKING:
-    from .call import Call
-
-MAX_WAIT = 120.0  # covers a pod that has to be scheduled and load its model
-MAX_WAIT_UNPROVEN = 10.0  # a target that has never answered is more likely a typo than an outage
-REPORT_AFTER = 1.0  # shorter waits are routine during a restart
-# With thousands of models waiting, waking them all at each change would cost more than serving them.
-SWEEP = 256  # models that a change wakes, in rotation; each that gets through wakes two more
-NEXT_UP = 4  # lines that are offered a free slot; the first may be unable to use that replica
+# With thousands of models waiting, waking them all at each change would cost more than serving them. So a change
+# wakes this many, in rotation, and each that gets through wakes two more.
+MODELS_WOKEN = 256
+LINES_OFFERED = 4  # a free slot goes to several lines, since the first may be unable to use that endpoint
 
 
-class Line(NamedTuple):
-    model: Model
-    awaited: Hashable
-
-
-class Turn(NamedTuple):
-    """What a call awaits when its replicas are well, but have all that they may be given."""
+class Slot(NamedTuple):
+    """What a call awaits when its endpoints are well, but have all that they may be given."""
 
     cap: int | None
-    at: object  # the node that the call is tied to, if any
-    model: Model | None  # unless all models share the slots
+    at: object  # the connection that the call is tied to, if any
+    model: Model | None  # None if all models share the slots
 
 
-class _Queue:
-    """The calls of one line. One that is woken and cannot go on keeps its place."""
+_Key = tuple[Model, Hashable]
+
+
+class _Line:
+    """A call that is woken and cannot go on keeps its place."""
 
     def __init__(self) -> None:
-        self.places: dict[Call, int] = {}
+        self.places: dict[Caller, int] = {}
         self._numbers = itertools.count()
-        self._asleep: dict[int, Call] = {}
+        self._asleep: dict[int, Caller] = {}
         self._order: list[int] = []  # a heap of the places in `_asleep`, and of some that have been left
 
-    def rest(self, call: Call) -> None:
+    def rest(self, call: Caller) -> None:
         place = self.places.setdefault(call, next(self._numbers))
         if place not in self._asleep:
             self._asleep[place] = call
             heapq.heappush(self._order, place)
 
-    def remove(self, call: Call) -> None:
+    def remove(self, call: Caller) -> None:
         self._asleep.pop(self.places.pop(call), None)
         if len(self._order) > 2 * len(self.places):
             self._order = sorted(self._asleep)
 
     def wake_first(self, effects: list[Effect]) -> None:
-        # Skipping those already woken keeps a call on a blocked event loop from holding up the rest.
+        # Calls that were woken already are skipped, so that one which is slow to respond holds up no other.
         while self._order:
             if (call := self._asleep.pop(heapq.heappop(self._order), None)) is not None:
                 effects.append(Wake(call))
@@ -69,92 +61,66 @@ class _Queue:
 
 
 class Waiters:
-    def __init__(self, target: str, effects: list[Effect]) -> None:
-        self._target = target
+    def __init__(self, effects: list[Effect]) -> None:
         self._effects = effects
-        self._lines: OrderedDict[Model, dict[Hashable, _Queue]] = OrderedDict()
-        self._turns: OrderedDict[Line, _Queue] = OrderedDict()  # those that await a `Turn`, last served last
-        self._places: dict[Call, Line] = {}
-        self.queued: Counter[Hashable] = Counter()  # the calls that await each `Turn`
+        self._lines: OrderedDict[Model, dict[Hashable, _Line]] = OrderedDict()
+        self._slot_lines: OrderedDict[_Key, _Line] = OrderedDict()  # the one that was last served is last
+        self.calls: dict[Caller, _Key] = {}
+        self.queued: Counter[Hashable] = Counter()  # how many calls await each `Slot`
 
-    def __len__(self) -> int:
-        return len(self._places)
+    def models(self) -> Iterable[Model]:
+        """Some of those that have waiting calls. Each gets its turn."""
+        return itertools.islice(self._lines, MODELS_WOKEN)
 
-    def __contains__(self, call: Call) -> bool:
-        return call in self._places
-
-    def join(self, call: Call, line: Line) -> None:
+    def join(self, call: Caller, model: Model, awaited: Hashable) -> None:
         """A call that was in this line already keeps its place."""
-        if self._places.get(call) != line:
+        key = (model, awaited)
+        if self.calls.get(call) != key:
             self.leave(call)
-            self._places[call], call.is_waiting = line, True
-            lines = self._lines.setdefault(line.model, {})
-            if line.awaited not in lines:
-                lines[line.awaited] = _Queue()
-            if isinstance(line.awaited, Turn):
-                self.queued[line.awaited] += 1
-                self._turns[line] = lines[line.awaited]
-        self._lines[line.model][line.awaited].rest(call)
+            self.calls[call] = key
+            line = self._lines.setdefault(model, {}).setdefault(awaited, _Line())
+            if isinstance(awaited, Slot):
+                self.queued[awaited] += 1
+                self._slot_lines[key] = line
+        self._lines[model][awaited].rest(call)
 
-    def leave(self, call: Call) -> None:
-        line = self._places.pop(call, None)
-        if line is None:
+    def leave(self, call: Caller) -> None:
+        key = self.calls.pop(call, None)
+        if key is None:
             return
-        call.is_waiting = False
-        lines = self._lines[line.model]
-        queue = lines[line.awaited]
-        queue.remove(call)
-        if isinstance(line.awaited, Turn):
-            self.queued[line.awaited] -= 1
-            if not self.queued[line.awaited]:
-                del self.queued[line.awaited]
-            self._lines.move_to_end(line.model)  # models take turns at a replica
-            self._turns.move_to_end(line)
-        if queue.places:
-            queue.wake_first(self._effects)
+        model, awaited = key
+        lines = self._lines[model]
+        line = lines[awaited]
+        line.remove(call)
+        if isinstance(awaited, Slot):
+            self.queued[awaited] -= 1
+            if not self.queued[awaited]:
+                del self.queued[awaited]
+            self._lines.move_to_end(model)  # so that models take turns at an endpoint
+            self._slot_lines.move_to_end(key)
+        if line.places:
+            line.wake_first(self._effects)
             return
-        del lines[line.awaited]
+        del lines[awaited]
         if not lines:
-            del self._lines[line.model]
-        if self._turns.pop(line, None) is None and len(self._lines) > SWEEP:
-            self._sweep(2)
+            del self._lines[model]
+        if self._slot_lines.pop(key, None) is None and len(self._lines) > MODELS_WOKEN:
+            self._wake_in_rotation(2)
 
-    def nudge(self, model: Model) -> None:
+    def wake(self, model: Model) -> None:
         if model in self._lines:
-            for queue in self._lines[model].values():
-                queue.wake_first(self._effects)
+            for line in self._lines[model].values():
+                line.wake_first(self._effects)
 
-    def nudge_all(self) -> None:
-        self._sweep(min(len(self._lines), SWEEP))
+    def wake_all(self) -> None:
+        self._wake_in_rotation(min(len(self._lines), MODELS_WOKEN))
 
     def offer_slot(self) -> None:
-        for queue in itertools.islice(self._turns.values(), NEXT_UP):
-            queue.wake_first(self._effects)
+        for line in itertools.islice(self._slot_lines.values(), LINES_OFFERED):
+            line.wake_first(self._effects)
 
-    def _sweep(self, count: int) -> None:
+    def _wake_in_rotation(self, count: int) -> None:
         for _ in range(count):
             model = next(iter(self._lines))
             self._lines.move_to_end(model)
-            self.nudge(model)
-
-    def report_long_outages(self, lookup_problem: str, now: float) -> None:
-        for model in itertools.islice(self._lines, SWEEP):
-            since = model.outage_since
-            if since is not None and now - since > REPORT_AFTER and not model.outage_reported:
-                model.outage_reported = True
-                states = (
-                    f"{each.node.address}: {each.node.health.why or each.health.why or 'up'}"
-                    for each in model.standings
-                )
-                why = "; ".join(dict.fromkeys(states)) or lookup_problem or "the target has no addresses"
-                self._effects.append(Waiting(self._target, model.label, why))
-
-
-def outage_start(model: Model, limit: float, now: float, *, newcomer: bool) -> float:
-    """When the outage that a call has run into began. Calls share it, so that they do not each wait in full."""
-    # After a quiet spell nothing says that this is still the same outage.
-    forgotten = newcomer and now - model.outage_seen_at > max(limit, MAX_WAIT_UNPROVEN)
-    if model.outage_since is None or forgotten:
-        model.outage_since, model.outage_reported = now, False
-    model.outage_seen_at = now
-    return model.outage_since
+            self.wake(model)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._cancel import CancelToken
 from .._codec.errors import Malformed
-from .._core.plans import Question
-from .._core.terms import CallSpec, Ending, Kind, SequenceStep
+from .._core.terms import CallSpec, Ending, Kind, Question
 from .._failures import native_decoding_error, native_error
 from .._records import Reason
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import host_in
+from .._triton.core.terms import SequenceStep, TritonSpec
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
@@ -123,9 +123,11 @@ class Calls:
             raise TypeError(f"idempotent must be True, False or None, not {inference.idempotent!r}")
         if not isinstance(inference.request_id, str):
             raise TypeError(f"request_id must be a string, not {inference.request_id!r}")
-        spec.idempotent, spec.sequence = inference.idempotent, _step(inference, self._codec)
+        spec.idempotent, step = inference.idempotent, _step(inference, self._codec)
+        if step is not None:
+            spec = replace(TritonSpec.of(spec), sequence=step)
         named = _outputs(inference.outputs), _parameters(inference.parameters), _of_inputs(inference.input_parameters)
-        encoded = encode(Ask(model, spec.version, payload, spec.sequence, *named, inference.request_id))
+        encoded = encode(Ask(model, spec.version, payload, step, *named, inference.request_id))
         spec.size = len(encoded.message.body)
         return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from .._codec.errors import Malformed
 from .._codec.tensors import Tensor
-from .._core.terms import SequenceStep
 from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
+from .._triton.core.terms import SequenceStep
 from .content_types import CONTENT_TYPE, PANDAS
 from .inputs import is_frame, to_tensors
 from .outputs import Arrays

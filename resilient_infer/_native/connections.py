@@ -89,7 +89,7 @@ def _refuses_only_the_question(answer: Reply) -> bool:
     if answer.status != "UNAVAILABLE":
         return False
     verdict = V2Grpc().classify(CallSpec(Kind.QUERY), None, answer)
-    return verdict.outcome in (Outcome.FAULT, Outcome.CALLER_ERROR) and not verdict.is_bad_tls
+    return verdict.outcome in (Outcome.FAULT, Outcome.CALLER_ERROR) and not verdict.is_refusal
 
 
 def _sent_for(step: Step, sent: Sent | None) -> Sent | None:

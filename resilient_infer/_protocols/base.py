@@ -7,27 +7,34 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from .._core.plans import Question
-from .._core.terms import CallSpec, ProbeResult, Verdict
+from .._core.terms import CallSpec, ProbeResult, Progress, Question, Scope, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 
 ANY_STATUS = "?"  # the status of an error that has only a message, as on a Triton stream
 
 # These failures of a connection are the same over every transport.
-NOT_SENT = Verdict(Outcome.NOT_SENT, "it cannot be reached")
-TLS_REFUSED = Verdict(Outcome.CALLER_ERROR, "its TLS settings and ours do not agree", is_bad_tls=True)
-LOST = Verdict(Outcome.LOST, "its connections keep breaking")
+NOT_SENT = Verdict(Outcome.NOT_SENT, Progress.NOT_RUN, Scope.ENDPOINT, waiting_helps=True, why="it cannot be reached")
+TLS_REFUSED = Verdict(
+    Outcome.CALLER_ERROR, Progress.NOT_RUN, Scope.ENDPOINT, why="its TLS settings and ours do not agree"
+)
+LOST = Verdict(Outcome.LOST, Progress.LOST, Scope.CONNECTION, why="its connections keep breaking")
 
 SUCCESS = Verdict(Outcome.SUCCESS)
 # A model can raise the same errors as the next three, or pass them on from a server that it calls, so they do not
 # prove that the request did not run. The first two can be checked by asking the server whether the model is ready.
 # Nothing can show afterwards that a queue was full.
-NOT_READY = Verdict(Outcome.NOT_READY, "the model is loading, or the server is stopping", needs_check=True)
-UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, "it does not have the model", needs_check=True)
-BUSY = Verdict(Outcome.BUSY, may_have_run=True)
-WORKER_DIED = Verdict(Outcome.LOST, "a worker of the model died", worker_died=True)
-FAULT = Verdict(Outcome.FAULT)
+NOT_READY = Verdict(
+    Outcome.NOT_READY,
+    Progress.UNCONFIRMED,
+    Scope.MODEL,
+    waiting_helps=True,
+    why="the model is loading, or the server is stopping",
+)
+UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, Progress.UNCONFIRMED, Scope.MODEL, why="it does not have the model")
+BUSY = Verdict(Outcome.BUSY, Progress.PROBABLY_NOT_RUN, Scope.QUEUE, waiting_helps=True)
+WORKER_DIED = Verdict(Outcome.LOST, Progress.LOST, Scope.MODEL, why="a worker of the model died")
+FAULT = Verdict(Outcome.FAULT, scope=Scope.REQUEST_OR_MODEL)
 REJECTED = Verdict(Outcome.CALLER_ERROR)
 
 # In a rule's pattern, this matches only the name of the model that was called. An error that names another model
@@ -63,7 +70,12 @@ class Rule(NamedTuple):
 
 def proven(verdict: Verdict) -> Verdict:
     """The verdict for an error that is known to come from the server's front end, so that no model has run."""
-    return replace(verdict, may_have_run=False, needs_check=False)
+    return replace(verdict, progress=Progress.NOT_RUN) if verdict.is_refusal else verdict
+
+
+def doubted(verdict: Verdict) -> Verdict:
+    """The verdict for an error that may be a model's own, so that the request may have run."""
+    return replace(verdict, progress=Progress.PROBABLY_NOT_RUN) if verdict.is_refusal else verdict
 
 
 def first_match(rules: Iterable[Rule], reply: Reply, model: str = "") -> Verdict | None:

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._core.plans import Question
-from .._core.terms import REFUSALS, CallSpec, Finding, Kind, ProbeResult, Server, Verdict
+from .._core.terms import CallSpec, Finding, Kind, ProbeResult, Progress, Question, Scope, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply, Source
+from .._triton.core.terms import TritonSpec, UnknownRegion
 from . import grpc_status, http_status, kserve, mlserver, modelmesh, torchserve, triton
-from .base import ANY_STATUS, FAULT, LOST, REJECTED, SUCCESS, header, proven
+from .base import ANY_STATUS, FAULT, LOST, REJECTED, SUCCESS, doubted, header, proven
 
 Ask = Callable[[Any], Reply]
 
 UNKNOWN_SERVER = Server(survives_cancel=False, answers_while_busy=False)
 
-_NO = Verdict(Outcome.NOT_READY, is_answer=True)
+_NO = Verdict(Outcome.NOT_READY, scope=Scope.MODEL, is_answer=True)
 _UNDELIVERED = (Outcome.NOT_SENT, Outcome.LOST)
 # Most servers speak more than one protocol, and no two share a wording, so every protocol reads them all.
 _TABLES = (torchserve.classify, triton.classify, kserve.classify, mlserver.classify)
@@ -52,7 +52,7 @@ class Family(ABC):
         if spec.kind is Kind.CHECK and self._means_no(reply, verdict):
             # Keep the outcome of a proxy's error, or it would count as a reply from the server and end its ejection.
             return replace(verdict, is_answer=True) if verdict.outcome in _UNDELIVERED else _NO
-        if spec.stream is not None and verdict.outcome not in (Outcome.NOT_SENT, Outcome.CALLER_ERROR):
+        if TritonSpec.of(spec).stream is not None and verdict.outcome not in (Outcome.NOT_SENT, Outcome.CALLER_ERROR):
             return LOST  # a stream that requests share broke, so any of them may have run
         return verdict
 
@@ -72,9 +72,13 @@ class Family(ABC):
 
     def is_serving(self, spec: CallSpec, reply: Reply) -> bool | None:
         verdict = SUCCESS if reply.status == "OK" else self._failure(CallSpec(Kind.QUERY, spec.model), reply)
-        if verdict.by_proxy or verdict.may_have_run:  # a proxy replied, so the server's answer is not known
+        is_lost_by_proxy = verdict.progress is Progress.LOST and verdict.scope is Scope.ENDPOINT
+        if (
+            is_lost_by_proxy or verdict.progress is Progress.PROBABLY_NOT_RUN
+        ):  # a proxy replied, so the server's answer is not known
             return None
-        return False if verdict.outcome in (*REFUSALS, Outcome.LOST) else self._yes_or_no(reply)
+        is_away = verdict.outcome in (*_UNDELIVERED, Outcome.NOT_READY, Outcome.UNKNOWN_MODEL)
+        return False if is_away else self._yes_or_no(reply)
 
     def _outcome(self, reply: Reply) -> Outcome:
         return self.classify(CallSpec(Kind.QUERY), None, reply).outcome
@@ -124,12 +128,13 @@ class OverHttp(Family):
 
 def _by_source(spec: CallSpec, verdict: Verdict, source: Source | None, *, raised: Verdict) -> Verdict:
     """Corrects a table's verdict if it is known who produced the error. `raised` is the verdict if the model did."""
-    is_about_connection = verdict.outcome is Outcome.NOT_SENT or verdict.is_bad_tls
-    if source is Source.MODEL and (is_about_connection or verdict.needs_check or verdict.region_unknown):
+    is_about_connection = verdict.is_refusal and verdict.scope is Scope.ENDPOINT
+    is_about_server = verdict.progress is Progress.UNCONFIRMED or isinstance(verdict, UnknownRegion)
+    if source is Source.MODEL and (is_about_connection or is_about_server):
         return raised
     if source is Source.FRONT_END or spec.kind not in (Kind.INFER, Kind.STREAM):  # no model had the request
         return proven(verdict)
-    return replace(verdict, may_have_run=True) if source is Source.IN_DOUBT else verdict
+    return doubted(verdict) if source is Source.IN_DOUBT else verdict
 
 
 def finding(is_ready: bool | None) -> Finding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf
 
 from .._core.terms import Verdict
@@ -28,7 +29,7 @@ RULES = (
     Rule(("INTERNAL",), r".*status: 400\)? \(a proxy may not accept the client certificate\)\Z", REJECTED),
     Rule(("UNAVAILABLE",), r"Getting metadata from plugin failed", REJECTED),
     Rule(("UNAVAILABLE",), _CONNECT, NOT_SENT),
-    Rule(("UNAVAILABLE",), CANNOT_RESOLVE, Verdict(Outcome.NOT_SENT, "its name does not resolve")),
+    Rule(("UNAVAILABLE",), CANNOT_RESOLVE, replace(NOT_SENT, why="its name does not resolve")),
     Rule(("UNAVAILABLE", "INTERNAL", "UNKNOWN"), _BROKEN, LOST),
     # Our own cancels are never classified, so this one came from a server that is exiting.
     Rule(("CANCELLED",), "", LOST),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import quote
 
-from .._core.plans import Question
-from .._core.terms import Finding, Server
+from .._core.terms import Finding, Question, Server
 from .._transport.base import Reply
 from .._transport.http import HttpMessage
 from . import kserve

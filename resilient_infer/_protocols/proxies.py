@@ -8,14 +8,22 @@ from __future__ import annotations
 
 import re
 
-from .._core.terms import Verdict
+from .._core.terms import Progress, Scope, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 from .base import BUSY, Rule, first_match, header
 
-_NOT_SENT = Verdict(Outcome.NOT_SENT, "a proxy cannot reach the server", by_proxy=True, may_have_run=True)
-_LOST = Verdict(Outcome.LOST, "a proxy gets no reply from the server", by_proxy=True)
-_NO_SERVER = Verdict(Outcome.NOT_READY, "a proxy finds no server", may_have_run=True)
+_NOT_SENT = Verdict(
+    Outcome.NOT_SENT,
+    Progress.PROBABLY_NOT_RUN,
+    Scope.ENDPOINT,
+    waiting_helps=True,
+    why="a proxy cannot reach the server",
+)
+_LOST = Verdict(Outcome.LOST, Progress.LOST, Scope.ENDPOINT, why="a proxy gets no reply from the server")
+_NO_SERVER = Verdict(
+    Outcome.NOT_READY, Progress.PROBABLY_NOT_RUN, Scope.MODEL, waiting_helps=True, why="a proxy finds no server"
+)
 
 _RESET = r"upstream connect error or disconnect/reset before headers\. "
 _NEVER_CONNECTED = r"((local |remote )?connection failure|connection timeout|remote refused stream reset)"

@@ -7,19 +7,19 @@ that the handler did not run.
 
 from __future__ import annotations
 
-from .._core.terms import CallSpec, Server, Verdict
-from .._records import Outcome
+from dataclasses import replace
+
+from .._core.terms import CallSpec, Scope, Server, Verdict
 from .._transport.base import Reply
-from .base import BUSY, FAULT, MODEL, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
+from .._triton.core.terms import TritonSpec
+from .base import BUSY, FAULT, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
 
 # A cancel that crosses the reply restarts the worker. Probes are answered by the front end, whatever workers do.
 TRAITS = Server(survives_cancel=False, answers_while_busy=True)
 
 # The queue is full, or there are no workers. As BUSY, a replica with none would use up the retry budget and would
 # not be waited for. As NOT_READY, calls go elsewhere or wait.
-_NO_WORKER = Verdict(
-    Outcome.NOT_READY, "its queue is full, or the model has no workers", may_be_full=True, needs_check=True
-)
+_NO_WORKER = replace(NOT_READY, scope=Scope.QUEUE_OR_MODEL, why="its queue is full, or the model has no workers")
 
 _HAS_NO_WORKER = f'Model "{MODEL}" has no worker to serve inference request'
 _NOT_FOUND = rf"Model (not found|version: \S+ does not exist for model): {MODEL}"
@@ -41,4 +41,4 @@ def classify(spec: CallSpec, reply: Reply) -> Verdict | None:
     """None if the words are not TorchServe's."""
     verdict = first_match(_RULES, reply, spec.model)
     # For a sequence, this error may mean that it has expired. Waiting would not help, and the replica is not at fault.
-    return BUSY if verdict is _NO_WORKER and spec.sequence is not None else verdict
+    return BUSY if verdict is _NO_WORKER and TritonSpec.of(spec).sequence is not None else verdict

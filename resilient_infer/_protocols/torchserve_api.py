@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
-from .._core.plans import Question
-from .._core.terms import CallSpec, Finding, Server, Verdict
+from .._core.terms import CallSpec, Finding, Question, Scope, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
@@ -25,7 +24,7 @@ DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
 OUTSIZED_FACTOR = 2
 SMALL_REQUEST = 1024  # bytes; any model is taken to have answered a request of this size
 _KILLED_FROM_OUTSIDE = ("507", "RESOURCE_EXHAUSTED")  # the statuses for a worker that got SIGKILL
-_KILLED_ITS_WORKER = replace(WORKER_DIED, outcome=Outcome.CALLER_ERROR)
+_KILLED_ITS_WORKER = replace(WORKER_DIED, outcome=Outcome.CALLER_ERROR, scope=Scope.REQUEST)
 
 # With "Partial Healthy", some of its models work.
 _HEALTH = {"Healthy": True, "Partial Healthy": True, "Unhealthy": False}
@@ -45,7 +44,7 @@ class _TorchServe(Family):
         if verdict.outcome is Outcome.SUCCESS and spec.size > usual_size:
             self._largest_answered[spec.model] = spec.size
         is_outsized = spec.size > OUTSIZED_FACTOR * usual_size
-        if is_outsized and verdict.worker_died and reply.status not in _KILLED_FROM_OUTSIDE:
+        if is_outsized and verdict == WORKER_DIED and reply.status not in _KILLED_FROM_OUTSIDE:
             return _KILLED_ITS_WORKER
         return verdict
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from .._core.terms import CallSpec, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
-from .base import ANY_STATUS, BUSY, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
+from .._triton.core.terms import TritonSpec, UnknownRegion, UnknownSequence
+from .base import ANY_STATUS, BUSY, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, doubted, first_match
 
 # Before this release a cancellation can race the reply and crash the server.
 FIRST_TO_SURVIVE_CANCEL = (2, 59)
@@ -26,8 +26,8 @@ _RAISED = r"Failed to process the request\(s\) for model (instance )?'[^']*', me
 _CALLED = r"Model \S+ - Error when running inference: "
 _INNER = rf"({_ENSEMBLE}|{_RAISED})*({_ENSEMBLE}|{_CALLED})"
 # The outer model had begun, and earlier steps may have run.
-_INNER_NOT_READY = replace(NOT_READY, may_have_run=True, needs_check=False)
-_REGION_UNKNOWN = Verdict(Outcome.CALLER_ERROR, region_unknown=True)
+_INNER_NOT_READY = doubted(NOT_READY)
+_REGION_UNKNOWN = UnknownRegion(Outcome.CALLER_ERROR)
 # The table is written in gRPC's codes. HTTP's 400 stands for several of them, so only its text is matched.
 _CODES = {"404": "NOT_FOUND", "500": "INTERNAL", "503": "UNAVAILABLE", "400": ANY_STATUS}
 
@@ -53,7 +53,7 @@ _RULES = (
     Rule(
         ("INVALID_ARGUMENT",),
         _ID + r"inference request for sequence .* must specify the START flag",
-        Verdict(Outcome.CALLER_ERROR, sequence_unknown=True),
+        UnknownSequence(Outcome.CALLER_ERROR),
     ),
     Rule(("NOT_FOUND", "INVALID_ARGUMENT"), _NO_REGION, _REGION_UNKNOWN),
 )
@@ -63,7 +63,9 @@ def classify(spec: CallSpec, reply: Reply) -> Verdict | None:
     """None if the words are not Triton's."""
     words = _without_namespace(reply.message, spec.model)
     verdict = first_match(_RULES, Reply(_CODES.get(reply.status, reply.status), message=words), spec.model)
-    return REJECTED if verdict is _REGION_UNKNOWN and not spec.at_home else verdict  # the call named no region
+    if verdict is _REGION_UNKNOWN and not TritonSpec.of(spec).uses_shared_memory:
+        return REJECTED  # the call named no region, so a model passed this on
+    return verdict
 
 
 def _without_namespace(message: str, model: str) -> str:

@@ -8,8 +8,9 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError, Message
 from tritonclient.grpc import service_pb2
 
-from .._core.terms import CallSpec, Kind, Scope, SequenceStep, Verdict
+from .._core.terms import CallSpec, Kind, Verdict
 from .._transport.base import Reply
+from .._triton.core.terms import Operation, SequenceStep, TritonSpec
 from .messages import V2_SERVICE
 from .triton_merge import Merging
 from .v2 import V2Grpc
@@ -27,19 +28,21 @@ def describe(method: str, request: Any, size: int) -> CallSpec:
     if name in ("ModelReady", "ModelMetadata", "ModelConfig"):
         return CallSpec(Kind.CHECK if name == "ModelReady" else Kind.QUERY, request.name, request.version)
     if name in ("RepositoryIndex", "ModelStatistics"):
-        return CallSpec(Kind.QUERY, scope=Scope.MERGE, subject="index" if name == "RepositoryIndex" else "statistics")
+        return TritonSpec(
+            Kind.QUERY, operation=Operation.MERGE, subject="index" if name == "RepositoryIndex" else "statistics"
+        )
     if name in ("RepositoryModelLoad", "RepositoryModelUnload"):
-        scope = Scope.LOAD if name == "RepositoryModelLoad" else Scope.UNLOAD
-        return CallSpec(Kind.CONTROL, scope=scope, subject=request.model_name)
+        operation = Operation.LOAD if name == "RepositoryModelLoad" else Operation.UNLOAD
+        return TritonSpec(Kind.CONTROL, operation=operation, subject=request.model_name)
     if name in ("TraceSetting", "LogSettings") and request.settings:
         subject = f"trace/{request.model_name}" if name == "TraceSetting" else "log"
-        return CallSpec(Kind.CONTROL, scope=Scope.SETTINGS, subject=subject)
+        return TritonSpec(Kind.CONTROL, operation=Operation.SETTINGS, subject=subject)
     if name in ("TraceSetting", "LogSettings", "ServerMetadata"):
         return CallSpec(Kind.QUERY)
     memory, _, action = name.partition("SharedMemory")
     if action in ("Register", "Unregister"):
-        return CallSpec(Kind.CONTROL, scope=Scope[action.upper()], subject=f"{memory.lower()}/{request.name}")
-    return CallSpec(Kind.QUERY if action == "Status" else Kind.CONTROL, at_home=True)
+        return TritonSpec(Kind.CONTROL, operation=Operation[action.upper()], subject=f"{memory.lower()}/{request.name}")
+    return TritonSpec(Kind.QUERY if action == "Status" else Kind.CONTROL, uses_shared_memory=True)
 
 
 def describe_outline(outline: Any, encoded: bytes, size: int) -> CallSpec:
@@ -49,8 +52,8 @@ def describe_outline(outline: Any, encoded: bytes, size: int) -> CallSpec:
     return CallSpec(Kind.INFER, outline.model_name, outline.model_version, size)
 
 
-def describe_inference(kind: Kind, request: Any, size: int) -> CallSpec:
-    spec = CallSpec(kind, request.model_name, request.model_version, size)
+def describe_inference(kind: Kind, request: Any, size: int) -> TritonSpec:
+    spec = TritonSpec(kind, request.model_name, request.model_version, size)
     parameters = request.parameters
     if "sequence_id" in parameters:
         given = parameters["sequence_id"]
@@ -63,7 +66,7 @@ def describe_inference(kind: Kind, request: Any, size: int) -> CallSpec:
     for tensors in (request.inputs, request.outputs):
         for tensor in tensors:
             if "shared_memory_region" in tensor.parameters:
-                spec.at_home = True
+                spec.uses_shared_memory = True
     return spec
 
 

@@ -7,28 +7,29 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from .._core.terms import CallSpec, Kind, Scope, Verdict
+from .._core.terms import CallSpec, Kind, Verdict
 from .._transport.base import Reply
+from .._triton.core.terms import Operation, TritonSpec
 from .triton_merge import Merging
 from .v2 import V2Http, model_path
 
 __all__ = ["TritonHttp", "describe", "model_path"]
 
 _MODEL = r"v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
-# Each row has a pattern for the method and path, the call's kind and scope, and a template for its subject.
-_ROUTES: tuple[tuple[str, Kind, Scope | None, str], ...] = (
+# Each row has a pattern for the method and path, the call's kind and operation, and a template for its subject.
+_ROUTES: tuple[tuple[str, Kind, Operation | None, str], ...] = (
     (rf"GET (v2/health/(live|ready)|{_MODEL}/ready)", Kind.CHECK, None, ""),
-    (r"GET v2/models/([^/]+/(versions/[^/]+/)?)?stats", Kind.QUERY, Scope.MERGE, "statistics"),
-    (r"POST v2/repository/index", Kind.QUERY, Scope.MERGE, "index"),
-    (r"POST v2/repository/models/(?P<name>.+)/load", Kind.CONTROL, Scope.LOAD, "{name}"),
-    (r"POST v2/repository/models/(?P<name>.+)/unload", Kind.CONTROL, Scope.UNLOAD, "{name}"),
-    (r"POST v2/(models/(?P<name>[^/]+)/)?trace/setting", Kind.CONTROL, Scope.SETTINGS, "trace/{name}"),
-    (r"POST v2/logging", Kind.CONTROL, Scope.SETTINGS, "log"),
-    (r"POST v2/(?P<of>\w+)sharedmemory/region/(?P<name>.+)/register", Kind.CONTROL, Scope.REGISTER, "{of}/{name}"),
+    (r"GET v2/models/([^/]+/(versions/[^/]+/)?)?stats", Kind.QUERY, Operation.MERGE, "statistics"),
+    (r"POST v2/repository/index", Kind.QUERY, Operation.MERGE, "index"),
+    (r"POST v2/repository/models/(?P<name>.+)/load", Kind.CONTROL, Operation.LOAD, "{name}"),
+    (r"POST v2/repository/models/(?P<name>.+)/unload", Kind.CONTROL, Operation.UNLOAD, "{name}"),
+    (r"POST v2/(models/(?P<name>[^/]+)/)?trace/setting", Kind.CONTROL, Operation.SETTINGS, "trace/{name}"),
+    (r"POST v2/logging", Kind.CONTROL, Operation.SETTINGS, "log"),
+    (r"POST v2/(?P<of>\w+)sharedmemory/region/(?P<name>.+)/register", Kind.CONTROL, Operation.REGISTER, "{of}/{name}"),
     (
         r"POST v2/(?P<of>\w+)sharedmemory/(region/(?P<name>.+)/)?unregister",
         Kind.CONTROL,
-        Scope.UNREGISTER,
+        Operation.UNREGISTER,
         "{of}/{name}",
     ),
     (rf"GET (v2|v2/logging|v2/(models/[^/]+/)?trace/setting|{_MODEL}(/config)?)", Kind.QUERY, None, ""),
@@ -37,13 +38,13 @@ _ROUTES: tuple[tuple[str, Kind, Scope | None, str], ...] = (
 
 def describe(method: str, path: str) -> CallSpec:
     """For anything but an inference, whose body would have to be parsed."""
-    for pattern, kind, scope, subject in _ROUTES:
+    for pattern, kind, operation, subject in _ROUTES:
         if match := re.fullmatch(pattern, f"{method} {path}"):
             parts = {name: unquote(value) for name, value in match.groupdict("").items()}
-            return CallSpec(
-                kind, parts.get("model", ""), parts.get("version", ""), scope=scope, subject=subject.format(**parts)
-            )
-    return CallSpec(Kind.QUERY if method == "GET" else Kind.CONTROL, at_home=True)
+            if operation is None:
+                return CallSpec(kind, parts.get("model", ""), parts.get("version", ""))
+            return TritonSpec(kind, operation=operation, subject=subject.format(**parts))
+    return TritonSpec(Kind.QUERY if method == "GET" else Kind.CONTROL, uses_shared_memory=True)
 
 
 class TritonHttp(Merging, V2Http):

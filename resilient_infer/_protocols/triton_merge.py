@@ -5,9 +5,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any
 
-from .._core.plans import ModelState, Question
-from .._core.terms import CallSpec
+from .._core.terms import CallSpec, Question
 from .._transport.base import Reply
+from .._triton.core.terms import ModelState, TritonSpec
 from .family import Family
 
 Record = dict[str, Any]
@@ -36,12 +36,13 @@ class Merging(Family):
             return {}
 
     def merge(self, spec: CallSpec, replies: list[Reply]) -> Reply:
-        combine = index if spec.subject == "index" else statistics
+        subject = TritonSpec.of(spec).subject
+        combine = index if subject == "index" else statistics
         try:
-            merged = combine([self._read(spec.subject, reply) for reply in replies])
+            merged = combine([self._read(subject, reply) for reply in replies])
         except (ValueError, TypeError, KeyError) as error:
-            return Reply("", raised=ValueError(f"a replica sent malformed {spec.subject}: {error!r}"))
-        return Reply("OK", self._write(spec.subject, merged))
+            return Reply("", raised=ValueError(f"a replica sent malformed {subject}: {error!r}"))
+        return Reply("OK", self._write(subject, merged))
 
 
 def index(indexes: list[list[Record]]) -> list[Record]:

@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
-from .._core.plans import Question
-from .._core.terms import Finding, Server
+from .._core.terms import Finding, Question, Server
 from .._records import Outcome
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage

@@ -7,7 +7,7 @@ Such a caller keeps no timer for a hedge, and gets a copy only when the core's t
 from __future__ import annotations
 
 from .._core.call import Call
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 
 COST_OF_STAYING_FREE = 0.0003  # seconds of CPU, for a sync gRPC call
 # Beside a call longer than this, that cost is little. A shorter call pays it only if hedges would save it more.

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 from .. import _telemetry
 from .._core.call import Call
 from .._core.cluster import Cluster
-from .._core.effects import Abort, Attend, Disconnect, Effect, LookUp, Probe, Restore, Wake
-from .._core.state import Attempt
-from .._core.terms import Listing
+from .._core.effects import Abort, Disconnect, Effect, LookUp, Probe, StartTicks, Wake
+from .._core.endpoints import Attempt, Connection
+from .._core.one_address import membership_for
+from .._core.terms import Listing, Route
 from .._forks import InheritedError
 from .._protocols.base import ServerProtocol
 from .._transport.base import Headers, Transport
+from .._triton.core.state import TritonState
 from ..discovery._target import Target
 from ..events import _publish
 from .connections import Connections
@@ -31,13 +33,21 @@ T = TypeVar("T")
 
 class ClusterRuntime:
     is_inherited = False  # in the child of a fork, where its lock may be held and its calls are the parent's
-    restore: Callable[[Restore], object]  # set with the first plan, before which no replica can be owed anything
+    restore: Callable[[Connection], object]  # set with the first plan, before which no replica can be owed anything
 
     def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol, host: str | None) -> None:
         self.target, self.transport, self.protocol = target, transport, protocol
         self.host = host
         self._host_header: Headers = () if host is None else (("host", host),)
-        self.cluster = Cluster(target.label, target.addresses, transport.wire, Random(), target.front, target.interval)
+        self.cluster = Cluster(
+            target.label,
+            target.addresses,
+            transport.wire,
+            Random(),
+            lookup_every=target.interval,
+            new_membership=membership_for(target.front),
+        )
+        self.triton = TritonState(self.cluster)
         self.clients: set[object] = set()  # a token for each open client
         self.started: dict[Attempt, Call] = {}  # the attempts of threads that no thread waits inside
         self.probe_headers: Callable[[], Headers] = tuple
@@ -45,7 +55,12 @@ class ClusterRuntime:
         self.monitor = Monitor(target.label, self)
         self.connections = Connections(transport, self.monitor.close_soon)
         self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.cluster.probed))
-        self.lookups = Lookups(target, partial(self.decide, self.cluster.snapshot), self._looked_up)
+        self.lookups = Lookups(
+            target,
+            partial(self.decide, self.cluster.snapshot),
+            self._looked_up,
+            partial(self.decide, self.cluster.listing_confirmed),
+        )
         self._lock = threading.Lock()
 
     def decide(self, decision: Callable[..., T], *args: Any) -> T:
@@ -64,11 +79,7 @@ class ClusterRuntime:
 
     def abort(self, attempt: Attempt) -> None:
         """End an attempt that the core would let run on."""
-        self.decide(self._abort, attempt)
-
-    def _abort(self, attempt: Attempt, now: float) -> None:
-        if not (attempt.finished or attempt.aborted):
-            self.cluster.abort(attempt, now)
+        self.decide(self.cluster.abort, attempt)
 
     def headers_for_probe(self) -> Headers:
         """They name this runtime's service, whichever Host the client's own headers or its plugin give."""
@@ -101,12 +112,10 @@ class ClusterRuntime:
                 abort()
         elif isinstance(effect, Disconnect):
             self.connections.disconnect(effect.route)
-        elif isinstance(effect, Attend):
+        elif isinstance(effect, StartTicks):
             self.monitor.attend()
         elif isinstance(effect, Probe):
             self.prober.start(effect, self.headers_for_probe, self._host_header)
-        elif isinstance(effect, Restore):
-            self.restore(effect)
         elif isinstance(effect, LookUp):
             self.lookups.refresh()
         else:
@@ -118,10 +127,17 @@ class ClusterRuntime:
 
     def tick(self) -> bool:
         is_active = self.decide(self.cluster.tick)
+        for connection in self.decide(self.triton.tick):
+            self.restore(connection)
         self.event_log.catch_up(monotonic(), is_last_chance=not is_active)
         if not is_active and self.transport.wire.hides_drain:  # idle sockets would keep a stopping server waiting
-            self.connections.disconnect(but=self.decide(lambda now: self.cluster.roster.kept_route()))
+            self.connections.disconnect(but=self.decide(self._kept_route))
         return is_active
+
+    def _kept_route(self, now: float) -> Route | None:
+        """The connection that must stay open, since a new one could reach a server that lacks our state."""
+        dedicated = self.cluster.membership.dedicated
+        return dedicated.route if dedicated is not None and self.triton.depends_on(dedicated) else None
 
     def release(self) -> None:
         self.connections.disconnect()
@@ -129,7 +145,7 @@ class ClusterRuntime:
         self.lookups.stop()
 
     def left_unattended(self) -> None:
-        self.decide(self.cluster.left_unattended)
+        self.decide(self.cluster.ticks_failed)
 
     def stop(self, deadline: float) -> None:
         """At exit: start nothing more, and let the probes that are under way end."""

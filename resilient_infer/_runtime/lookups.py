@@ -27,8 +27,14 @@ class _Run:
 
 class Lookups:
     def __init__(
-        self, target: Target, replicas: Callable[[], Iterable[Replica]], report: Callable[[Listing], None]
+        self,
+        target: Target,
+        replicas: Callable[[], Iterable[Replica]],
+        report: Callable[[Listing], None],
+        confirm: Callable[[], object],
     ) -> None:
+        """`confirm` is called in place of a lookup while the source is watching."""
+        self._confirm = confirm
         self._label, self._replicas, self._report = target.label, replicas, report
         self._source = None if target.finder is None else target.finder.source()
         self._lock = threading.Lock()
@@ -36,15 +42,19 @@ class Lookups:
         self._outdated_before = 0.0
 
     def refresh(self) -> None:
-        """Does nothing while a source is watching, or has only just been asked."""
+        """Starts no lookup while a source is watching, or has only just been asked."""
         run = _Run()
         with self._lock:
             current = [each for each in self._runs if each.started >= self._outdated_before]
-            if any(each.has_published or run.started - each.started < HUNG_AFTER for each in current):
+            is_watching = any(each.has_published for each in current)
+            if not is_watching and any(run.started - each.started < HUNG_AFTER for each in current):
                 return
             has_room = len(self._runs) < MAX_RUNS
-            if has_room:
+            if has_room and not is_watching:
                 self._runs.append(run)
+        if is_watching:
+            self._confirm()
+            return
         if current or not has_room:
             self._report(Listing(None, problem=f"the lookup of {self._label} has not answered"))
         if has_room and start_thread("lookup", self._follow, run) is None:

@@ -63,20 +63,18 @@ class Prober:
             with _forks.held_off():
                 result = self._probe(probe, headers)
         except Exception:
-            _log.debug("%s: could not probe %s", self._label, probe.node.address, exc_info=True)
+            _log.debug("%s: could not probe %s", self._label, probe.connection.route.address, exc_info=True)
         self._report(probe, result)
 
     def _probe(self, probe: Probe, headers: Headers) -> ProbeResult:
-        node, connections = probe.node, self._connections
-        model = None if probe.standing is None else (probe.standing.model.name, probe.standing.model.version)
+        route, connections = probe.connection.route, self._connections
+        model = None if probe.candidate is None else (probe.candidate.model.name, probe.candidate.model.version)
         if probe.is_fresh:
-            with contextlib.closing(connections.transport.connect(node.route)) as fresh:
+            with contextlib.closing(connections.transport.connect(route)) as fresh:
                 send = partial(fresh.call, headers=headers, timeout=PROBE_TIMEOUT)
                 return self._protocol.probe(send, model, probe.identify)
-        like = connections.slot_in_use(node.route) if node.is_fronted else None
-        if like is None and node.replaces is not None:
-            like = connections.slot_in_use(node.replaces)
-        return self._protocol.probe(partial(self._send, node.route, like, headers), model, probe.identify)
+        like = None if probe.like is None else connections.slot_in_use(probe.like)
+        return self._protocol.probe(partial(self._send, route, like, headers), model, probe.identify)
 
     def ask(self, route: Route, like: Slot[Any] | None, headers: Headers, message: object) -> Reply:
         """Sends a probe that a call needs at once, and blocks for its reply."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Hashable
 
 from .. import _forks, _telemetry
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 from .._protocols.base import ServerProtocol
 from .._records import Replica
 from .._transport.base import Transport

@@ -18,14 +18,13 @@ from typing import Any
 import tenacity
 
 from .._core.call import Call
-from .._core.calls import new_call
-from .._core.plans import Question
-from .._core.state import Attempt
-from .._core.terms import Ending, Verdict
-from .._protocols.base import FAULT, NOT_SENT
+from .._core.endpoints import Attempt
+from .._core.terms import Ending, Progress, Question, Verdict
+from .._protocols.base import FAULT, NOT_SENT, doubted, proven
 from .._records import Outcome, Reason
 from .._threads import start_thread
 from .._transport.base import Cancel, Headers, Reply, Sent
+from .._triton.core.new_call import new_call
 from .body import Body
 from .pool import Slot
 from .request import Request, deadline_after, time_until
@@ -85,7 +84,7 @@ class CallRunner(ABC):
 
     def _begin(self, now: float) -> Attempt | None:
         session = self.session
-        self.call = call = new_call(self.runtime.cluster, self.request.spec, session.policy, self._deadline)
+        self.call = call = new_call(self.runtime.triton, self.request.spec, session.policy, self._deadline, now)
         call.owner = self
         session.runners.add(self)
         if reason := Reason.CLOSED if session.closed else self._cancelled_early:
@@ -181,10 +180,10 @@ class CallRunner(ABC):
         is_callers_own = self._blocked_in is attempt
         if is_callers_own:
             self._blocked_in = None
-        if verdict.needs_check and not attempt.resendable:
+        if verdict.progress is Progress.UNCONFIRMED and not attempt.resendable:
             if start_thread("probe", self.request.in_context, self._check_refusal, attempt, verdict, reply, slot):
                 return
-            verdict = replace(verdict, may_have_run=True)
+            verdict = doubted(verdict)
         runtime.decide(runtime.cluster.report, attempt, verdict, reply)
         if not is_callers_own:  # or the caller is about to look for itself
             self.wake()
@@ -199,8 +198,7 @@ class CallRunner(ABC):
         except Exception:
             address = attempt.route.address
             _log.debug("%s: could not check a refusal of %s", runtime.target.label, address, exc_info=True)
-        if is_serving is not False:
-            verdict = FAULT if is_serving else replace(verdict, may_have_run=True)
+        verdict = doubted(verdict) if is_serving is None else FAULT if is_serving else proven(verdict)
         runtime.decide(runtime.cluster.report, attempt, verdict, reply)
         self.wake()
 

@@ -9,7 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 from .._core.terms import Ending
 from .._transport.base import AsyncConnection, Cancel, Headers, Reply, Sent
 from .._transport.streamed import Streamed

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _signals
 from .._cancel import CancelToken
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 from .._core.terms import Ending
 from .._threads import elastic_pool
 from .._transport.base import Cancel, Connection, Headers, Reply, Sent

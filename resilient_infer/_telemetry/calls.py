@@ -12,8 +12,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, Status, StatusCode
 
 from .._core.call import Call
+from .._core.endpoints import Attempt
 from .._core.events import brief
-from .._core.state import Attempt
 from .._core.terms import CallSpec, Ending, Verdict
 from .._records import Outcome, Reason
 from .._transport.base import Headers, Reply, Transport
@@ -79,7 +79,7 @@ class CallWatch:
 
     @harmless
     def _open_attempt(self, attempt: Attempt, message: object, resends: int) -> Span | None:
-        tracer, address = self._origin.tracer, attempt.node.address
+        tracer, address = self._origin.tracer, attempt.route.address
         if tracer is None or self._span is None:
             return None
         name, attributes = wire.describe_request(self._transport, self._target.authority, address, message, resends)
@@ -103,9 +103,9 @@ class CallWatch:
             self._running, self._idle_since = self._running - 1, now
             if succeeded:
                 self._kinds_by_answer[id(reply)] = attempt.kind
-        labels = self._labels(exists=succeeded or attempt.standing.model.was_seen)
+        labels = self._labels(exists=succeeded or attempt.candidate.model.was_seen)
         labels |= {names.OPERATION: self._operation, names.KIND: attempt.kind, names.OUTCOME: outcome.name.lower()}
-        self._origin.metrics.attempt_ended(labels, attempt.node.address, now - attempt.started)
+        self._origin.metrics.attempt_ended(labels, attempt.route.address, now - attempt.started)
 
     @property
     def ending(self) -> Ending | None:

@@ -1,4 +1,4 @@
-"""The way in for every call of the drop-ins. Most are one call of the core; one with a scope is a plan of several."""
+"""The way in for every call of the drop-ins. Most are one call of the core, and a few are a plan of several."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.tasks import TaskDriver
 from .._runtime.threads import ThreadDriver
+from .core.terms import TritonSpec
 from .plan_runner import PlanRunner
 
 
@@ -25,10 +26,12 @@ class Runner(Protocol):
 
 
 def for_threads(session: Session, request: Request) -> Runner:
-    return ThreadDriver(session, request) if request.spec.scope is None else PlanRunner.of(session, request)
+    return PlanRunner.of(session, request) if _is_plan(request) else ThreadDriver(session, request)
 
 
 def run_async(session: Session, request: Request) -> Coroutine[Any, Any, Ending]:
-    if request.spec.scope is None:
-        return TaskDriver(session, request).run()
-    return PlanRunner.of(session, request).run_async()
+    return PlanRunner.of(session, request).run_async() if _is_plan(request) else TaskDriver(session, request).run()
+
+
+def _is_plan(request: Request) -> bool:
+    return isinstance(request.spec, TritonSpec) and request.spec.operation is not None

@@ -11,9 +11,8 @@ from functools import partial
 from time import monotonic
 
 from .. import _signals
-from .._core import plans
-from .._core.effects import Restore
-from .._core.terms import CallSpec, Ending, Kind, Scope
+from .._core.endpoints import Connection
+from .._core.terms import CallSpec, Ending, Kind, Question
 from .._records import Reason
 from .._runtime.cluster_runtime import ClusterRuntime
 from .._runtime.loop_pool import LoopPool
@@ -24,6 +23,8 @@ from .._runtime.threads import ThreadDriver
 from .._threads import require_thread, start_thread
 from .._transport.base import Reply
 from ..policy import Policy
+from .core import plans
+from .core.terms import Operation, TritonSpec
 
 _log = logging.getLogger("resilient_infer")
 
@@ -33,7 +34,7 @@ class PlanRunner:
         self._session, self._request, self._plan = session, request, plan
         self._runtime = session.runtime_for(request.host)
         self._deadline = deadline_after(request.timeout)
-        self._steps: list[plans.Leg] = []
+        self._steps: list[plans.Step] = []
         self._endings: list[Ending] = []
         self._drivers: list[ThreadDriver] = []
         self._is_cancelled = False
@@ -42,7 +43,11 @@ class PlanRunner:
     def of(cls, session: Session, request: Request) -> PlanRunner:
         runtime = session.runtime_for(request.host)
         runtime.restore = partial(start_thread, "restore", _restore, runtime)
-        return cls(session, request, plans.plan_for(runtime.cluster, request.spec, session.policy, request, monotonic))
+        return cls(
+            session,
+            request,
+            plans.plan_for(runtime.triton, TritonSpec.of(request.spec), session.policy, request, monotonic),
+        )
 
     def run(self) -> Ending:
         endings: list[Ending] | None = None
@@ -95,41 +100,41 @@ class PlanRunner:
             return None
         return [self._request_for(step) for step in self._steps]
 
-    def _request_for(self, step: plans.Leg) -> Request:
+    def _request_for(self, step: plans.Step) -> Request:
         own = replace(self._request, spec=step.spec, timeout=self.time_left())
         if isinstance(step.request, Request):  # the caller's, or an earlier one that a replica has missed
             return replace(step.request, spec=own.spec, timeout=own.timeout, origin=own.origin)
-        assert isinstance(step.request, plans.Question)
+        assert isinstance(step.request, Question)
         return replace(own, message=self._runtime.protocol.question(step.request, step.spec.subject))
 
-    def _read(self, step: plans.Leg, ending: Ending) -> Ending:
-        if isinstance(step.request, plans.Question) and ending.reason is None and isinstance(ending.reply, Reply):
+    def _read(self, step: plans.Step, ending: Ending) -> Ending:
+        if isinstance(step.request, Question) and ending.reason is None and isinstance(ending.reply, Reply):
             return replace(ending, reply=self._runtime.protocol.answer(step.request, ending.reply))
         return ending
 
     def _result(self) -> Ending:
-        spec = self._request.spec
-        if spec.scope is Scope.MERGE and len(self._endings) > 1:
+        spec = TritonSpec.of(self._request.spec)
+        if spec.operation is Operation.MERGE and len(self._endings) > 1:
             replies = [ending.reply for ending in self._endings if isinstance(ending.reply, Reply)]
             return Ending(None, self._runtime.protocol.merge(spec, replies))
         return self._endings[0] if self._endings else Ending(None, None)
 
 
-def _restore(runtime: ClusterRuntime, effect: Restore) -> None:
+def _restore(runtime: ClusterRuntime, connection: Connection) -> None:
     """Gives a replica the models, settings and shared memory that this process has set up and it lacks."""
-    node, session = effect.node, Session(runtime.target, runtime.transport, runtime.protocol, Policy())
+    route, session = connection.route, Session(runtime.target, runtime.transport, runtime.protocol, Policy())
     try:
         request = Request(CallSpec(Kind.CONTROL), None, runtime.headers_for_probe, None, runtime.host)
-        runner = PlanRunner(session, request, plans.restore(runtime.cluster, node, monotonic))
-        slot = runtime.connections.slot_in_use(node.route) if node.is_fronted else None
+        runner = PlanRunner(session, request, plans.restore(runtime.triton, connection, monotonic))
+        slot = runtime.connections.slot_in_use(route) if connection is runtime.cluster.membership.dedicated else None
         if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
             slot.pool.run_from_thread(runner.run_async, None)
         else:
             runner.run()
     except TimeoutError:
-        _log.debug("%s: the event loop stopped while %s was being restored", runtime.target.label, node.address)
+        _log.debug("%s: the event loop stopped while %s was being restored", runtime.target.label, route.address)
     except Exception:
-        _log.exception("%s: could not restore the state of %s", runtime.target.label, node.address)
+        _log.exception("%s: could not restore the state of %s", runtime.target.label, route.address)
     finally:
-        runtime.decide(runtime.cluster.ledger.restore_ended, node)
+        runtime.decide(runtime.triton.restore_ended, connection)
         session.close()

@@ -13,8 +13,8 @@ from functools import partial
 from math import inf
 from time import monotonic
 
-from .._core.state import Attempt
-from .._core.terms import CallSpec, Ending, Kind, Route, StreamPin
+from .._core.endpoints import Attempt
+from .._core.terms import CallSpec, Ending, Kind, Route
 from .._protocols.base import ANY_STATUS
 from .._records import Outcome, Reason
 from .._runtime.request import Request, deadline_after
@@ -22,6 +22,7 @@ from .._runtime.runner import keep_handle
 from .._runtime.session import Session
 from .._runtime.workers import Worker, scheduler
 from .._transport.base import Duplex, Headers, Reply
+from .core.terms import StreamPin, TritonSpec
 from .stream_order import Delivery, Order
 from .stream_request import Response, StreamRequest
 from .wire_stream import Pending, WireStream
@@ -83,7 +84,7 @@ class Stream:
 
     # The caller's side
 
-    def submit(self, spec: CallSpec, body: bytes, request_id: str, context: object) -> None:
+    def submit(self, spec: TritonSpec, body: bytes, request_id: str, context: object) -> None:
         spec.stream, spec.patient = self._pin, self._deadline < inf
         encoded = Request(spec, body, self._headers, None)
         request = StreamRequest(self._session, encoded, request_id, context, self._place, self._sender)
@@ -149,9 +150,9 @@ class Stream:
             self.kept_bytes -= spec.size
             if self.has_ended:
                 return
-            if ending.reason is Reason.SEQUENCE_LOST and spec.sequence is not None:
+            if ending.reason is Reason.SEQUENCE_LOST and request.sequence is not None:
                 for wire in self._wires.values():
-                    wire.open_sequences.discard((spec.model, spec.sequence.id))
+                    wire.open_sequences.discard((spec.model, request.sequence.id))
             self._order.offer(request, Delivery(request.context, response, failure) if response or failure else None)
             self._wind_down()
 
@@ -179,7 +180,7 @@ class Stream:
         keep_handle(attempt, partial(self._withdraw, wire, pending))
         for twin in twins:  # a resend could repeat a response that was taken for the other's
             twin.owner.commit(twin.attempt)
-        if request.request.spec.sequence is not None:
+        if request.sequence is not None:
             self._runtime.decide(request.call.placed, attempt)
 
     def _wire_for(self, request: StreamRequest, route: Route) -> WireStream | None:
@@ -291,7 +292,7 @@ class Stream:
 
     def _end_if_rejected(self, wire: WireStream, reply: Reply) -> None:
         verdict = self._runtime.protocol.classify(CallSpec(Kind.STREAM), None, reply)
-        may_differ = verdict.is_bad_tls and self._runtime.cluster.roster.has_peers
+        may_differ = verdict.is_refusal and self._runtime.cluster.membership.has_peers
         if verdict.outcome is Outcome.CALLER_ERROR and not may_differ:
             self.cancel(Reason.CALLER_ERROR, reply)  # an expired token, say: no replica would do better
         elif wire.ends_on_error and verdict.outcome not in (*_BROKEN, Outcome.CALLER_ERROR):
@@ -301,11 +302,11 @@ class Stream:
     # So after a response that is not marked as the last, the server is asked which kind of model it is.
 
     def _doubt(self, wire: WireStream, pending: Pending) -> None:
-        request, node = pending.owner, pending.attempt.node
+        request, address = pending.owner, pending.attempt.route.address
         model, version = request.model_and_version
         if model not in self.decoupled and (model, version) not in wire.answers_once:
             wire.answers_once[model, version] = False
-            query = CallSpec(Kind.QUERY, model, version, address=None if node.is_fronted else node.address)
+            query = TritonSpec(Kind.QUERY, model, version, address=None if request.may_change_server else address)
             ask = partial(request.request.in_context, self._ask_about, wire, query)
             self._sender.submit(ask, monotonic() + ASK_AFTER)
 

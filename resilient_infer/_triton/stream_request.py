@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.threads import ThreadDriver
 from .._runtime.workers import Worker
 from .._transport.base import Reply, Source
+from .core.terms import TritonSpec
 
 
 @dataclass(slots=True)
@@ -47,7 +48,13 @@ class StreamRequest(ThreadDriver):
         """`place` puts an attempt on the wire. `sender` is the stream's own, so that resends keep their order."""
         super().__init__(session, request)
         self.id, self.context, self._place, self._sender = request_id, context, place, sender
+        self.sequence = TritonSpec.of(request.spec).sequence
         self.model_and_version = request.spec.model, request.spec.version
+
+    @property
+    def may_change_server(self) -> bool:
+        """Whether a new connection to the same address may reach another server."""
+        return self.runtime.cluster.membership.dedicated is not None
 
     def send(self, attempt: Attempt) -> None:
         self.is_copied |= len(self.call.live) > 1

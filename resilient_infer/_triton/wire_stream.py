@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
-from .._core.affinity import MAX_IDLE_SEQUENCES, SequenceKey
-from .._core.state import Attempt
+from .._core.endpoints import Attempt
 from .._core.terms import Route
 from .._runtime.pool import Slot
 from .._runtime.workers import Timer, scheduler
 from .._transport.base import Duplex, Headers, Reply
+from .core.pins import MAX_IDLE_SEQUENCES, SequenceKey
 from .stream_request import Response, StreamRequest
 
 CLOSE_WITHIN = 5.0  # for the server to close its side, which a frozen one never does
@@ -70,11 +70,11 @@ class WireStream:
     def send(self, pending: Pending) -> list[Pending]:
         """Returns the attempts whose responses cannot be told apart from now on, if any."""
         request, attempt, spec = pending.owner, pending.attempt, pending.owner.request.spec
-        if spec.sequence is not None and attempt.node.is_fronted:
-            if spec.sequence.end:
-                self.open_sequences.discard((spec.model, spec.sequence.id))
+        if request.sequence is not None and request.may_change_server:
+            if request.sequence.end:
+                self.open_sequences.discard((spec.model, request.sequence.id))
             elif len(self.open_sequences) < MAX_IDLE_SEQUENCES:
-                self.open_sequences.add((spec.model, spec.sequence.id))
+                self.open_sequences.add((spec.model, request.sequence.id))
         request.unanswered_on, request.last_response = self, None
         twins = self._by_id.setdefault(request.id, deque())
         twins.append(pending)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from math import inf
 
-from .._core.cluster import LOOKUP_EVERY
+from .._core.lookups import LOOKUP_EVERY
 from .._core.terms import Listing
 from ._address import Dialect, parse_listed, split_host_port, split_items
 from ._dns import join_address

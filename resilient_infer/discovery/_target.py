@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core.terms import Front
+from .._core.one_address import Front
 from . import _file
 from ._address import (
     Address,

@@ -18,6 +18,7 @@ from .._runtime.session import Session
 from .._runtime.threads import ThreadDriver
 from .._runtime.workers import Worker
 from .._threads import is_our_thread
+from .._triton.core.terms import TritonSpec
 from ._common import MAX_RESPONSE_SIZE
 
 
@@ -65,7 +66,7 @@ class Backlog:
     def submit(self, request: Request, pending: Pending) -> None:
         with self._changed:
             # A step takes its place in its sequence at once, or a later `infer` could overtake it.
-            if request.spec.sequence is None and (self._queue or self._running >= self._limit(request)):
+            if TritonSpec.of(request.spec).sequence is None and (self._queue or self._running >= self._limit(request)):
                 self._queue.append((request, pending))
                 return
             self._running += 1
@@ -80,7 +81,7 @@ class Backlog:
 
     def _limit(self, request: Request) -> int:
         runtime = self._session.runtime_for(request.host)
-        limit = self._concurrency * max(1, len(runtime.cluster.roster.addresses))
+        limit = self._concurrency * max(1, len(runtime.cluster.membership.addresses))
         return min(limit, self._most or limit)
 
     def _start(self, request: Request, pending: Pending) -> None:

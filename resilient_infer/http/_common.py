@@ -19,7 +19,7 @@ from tritonclient.utils import raise_error
 from .._client_base import ClientBase
 from .._codec.decoder import DROP_IN
 from .._codec.errors import Malformed
-from .._core.terms import CallSpec, Ending, Kind, SequenceStep
+from .._core.terms import CallSpec, Ending, Kind
 from .._failures import stock_decoding_error, stock_http_error
 from .._plugins import PluginHeaders
 from .._protocols import triton_http
@@ -28,6 +28,7 @@ from .._runtime.session import Session
 from .._transport.base import Reply, host_in
 from .._transport.http import HttpMessage, HttpSettings, HttpTransport
 from .._transport.http_terms import MAX_BODY, header_value, is_web_page, status_code
+from .._triton.core.terms import SequenceStep, TritonSpec
 from ..discovery._target import Destination
 from ..policy import Policy
 from ._names import check_segment
@@ -112,16 +113,17 @@ class HttpClientBase(ClientBase):
         body = _as_bytes(body)
         contents = [_snapshot(each.content) for each in outlines if each.content is not None]
         sent = InferenceHeaders(headers or ())
-        sent.spec = spec = CallSpec(Kind.INFER, model_name, model_version, len(body) + sum(map(len, contents)))
+        sent.spec = CallSpec(Kind.INFER, model_name, model_version, len(body) + sum(map(len, contents)))
         if whole or self._verbose or request_compression in _COMPRESSORS:
             body = b"".join([body, *contents])
         else:
             sent.attachments = contents
         if sequence_id not in (0, "", None):
-            spec.sequence = SequenceStep(sequence_id, bool(sequence_start), bool(sequence_end))
+            step = SequenceStep(sequence_id, bool(sequence_start), bool(sequence_end))
+            sent.spec = replace(TritonSpec.of(sent.spec), sequence=step)
         for tensor in [each.tensor for each in outlines] + [each._get_tensor() for each in outputs or ()]:
             if "shared_memory_region" in tensor.get("parameters", ()):
-                spec.at_home = True
+                sent.spec = replace(TritonSpec.of(sent.spec), uses_shared_memory=True)
         if request_compression in _COMPRESSORS:
             sent["Content-Encoding"] = request_compression
             body = _COMPRESSORS[request_compression](body)

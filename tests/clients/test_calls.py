@@ -226,7 +226,7 @@ def test_too_many_waiters_is_a_clear_error(fleet, clients):
     fleet[0].crash()
     client = clients.new([fleet[0]], policy=Policy(max_waiters=1))
     with Load(partial(clients.echo, client), callers=1):
-        wait_until(lambda: len(registry.current.runtimes()[0].cluster.waiters) == 1, "one call waits")
+        wait_until(lambda: len(registry.current.runtimes()[0].cluster.waiters.calls) == 1, "one call waits")
         error = error_of(clients.echo, client)
         fleet[0].start()
     assert (error.reason, "max_waiters" in str(error)) == (Reason.TOO_MANY_WAITERS, True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from resilient_infer import Attempt, Client, InferenceError, Outcome, Policy, Reason, events as event_stream
-from resilient_infer._core.terms import Front
+from resilient_infer._core.one_address import Front
 from resilient_infer._runtime.event_log import LINES_OF_A_KIND, LINES_ON_A_SUBJECT, WINDOW, EventLog
 from resilient_infer.events import ReplicaChanged, Waiting
 

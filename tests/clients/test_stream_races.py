@@ -5,8 +5,9 @@ import queue
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core.terms import CallSpec, Kind, SequenceStep
+from resilient_infer._core.terms import Kind
 from resilient_infer._transport.base import Reply
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from resilient_infer._triton.stream import Stream
 from resilient_infer._triton.stream_request import Response, StreamRequest
 from resilient_infer.grpc._requests import open_session
@@ -39,7 +40,7 @@ class Wires:
         return Duplex()
 
     def submit(self, name, model="m", sequence=None):
-        self.stream.submit(CallSpec(Kind.STREAM, model, sequence=sequence), name, name, name)
+        self.stream.submit(TritonSpec(Kind.STREAM, model, sequence=sequence), name, name, name)
 
     def answer(self, name, payload=None, is_final=True):
         wait_until(lambda: name in self.sent, f"{name} is sent")

@@ -233,7 +233,7 @@ def test_an_outage_shows_as_ejections_states_waits_and_shed_calls(sdk, monkeypat
             replica.crash()
         wait_until(lambda: not client.is_ready() and sdk.total("replicas", state="out") == 2, "both are out")
         waiting = pool.submit(client.infer, "echo", X)
-        wait_until(lambda: len(client._session.runtime.cluster.waiters), "it waits")
+        wait_until(lambda: len(client._session.runtime.cluster.waiters.calls), "it waits")
         with pytest.raises(InferenceError) as caught:
             client.infer("echo", X)
         assert caught.value.reason is Reason.TOO_MANY_WAITERS
@@ -260,7 +260,7 @@ def test_retries_that_the_budget_refuses_are_counted(fleet, sdk):
 
 
 def test_hedges_that_the_budget_refuses_are_counted(gated, gate, sdk, monkeypatch):
-    monkeypatch.setattr("resilient_infer._core.budget.HedgeBudget.allows", lambda *args, **options: False)
+    monkeypatch.setattr("resilient_infer._core.budget.Budget.allows", lambda *args, **options: False)
     with Client(gated.url) as client, ThreadPoolExecutor() as pool:
         for _ in range(6):
             client.infer("echo", X)

@@ -7,12 +7,13 @@ from math import inf
 import pytest
 
 from resilient_infer import Outcome, Policy
-from resilient_infer._core.terms import CallSpec, Kind, StreamPin
+from resilient_infer._core.terms import CallSpec, Kind, Progress
 from resilient_infer._protocols import triton_merge, v2
 from resilient_infer._protocols.base import ANY_STATUS
 from resilient_infer._protocols.triton_grpc import TritonGrpc
 from resilient_infer._transport.base import Reply
 from resilient_infer._transport.grpc import uses_proxy
+from resilient_infer._triton.core.terms import StreamPin, TritonSpec
 
 
 def test_a_policy_is_a_frozen_value():
@@ -118,7 +119,7 @@ CALLED = "Model inner - Error when running inference: "
 def test_what_triton_says_as_it_stops_or_of_an_inner_model(status, message, outcome, may_have_run):
     for code in (status, ANY_STATUS):  # a stream gives the words alone
         verdict = TritonGrpc().classify(CallSpec(Kind.INFER, "m"), None, Reply(code, message=message))
-        assert (verdict.outcome, verdict.may_have_run) == (outcome, may_have_run)
+        assert (verdict.outcome, verdict.progress is Progress.PROBABLY_NOT_RUN) == (outcome, may_have_run)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_python_model_that_quotes_another_server_or_names_a_missing_model_is_a
 def test_whatever_breaks_a_stream_loses_its_requests(status, message):
     assert (
         TritonGrpc()
-        .classify(CallSpec(Kind.STREAM, "m", stream=StreamPin()), None, Reply(status, message=message))
+        .classify(TritonSpec(Kind.STREAM, "m", stream=StreamPin()), None, Reply(status, message=message))
         .outcome
         is Outcome.LOST
     )

@@ -1,13 +1,14 @@
 """Sequences and shared memory."""
 
 from resilient_infer import Reason
-from resilient_infer._core.terms import CallSpec, Kind, SequenceStep, StreamPin
+from resilient_infer._core.terms import Kind
+from resilient_infer._triton.core.terms import SequenceStep, StreamPin, TritonSpec
 
 from .world import LOST, World, failed, shares
 
 
 def step(sequence_id, start=False, end=False):
-    return CallSpec(Kind.INFER, "m", sequence=SequenceStep(sequence_id, start, end))
+    return TritonSpec(Kind.INFER, "m", sequence=SequenceStep(sequence_id, start, end))
 
 
 def test_steps_are_sent_in_order_to_one_replica_and_never_hedged():
@@ -18,7 +19,7 @@ def test_steps_are_sent_in_order_to_one_replica_and_never_hedged():
     assert [job.total for job in jobs] == list(range(1, 11))
     assert len(shares(jobs)) == 1
     assert all(job.kinds == ["first"] for job in jobs)
-    assert len(world.cluster.affinity) == 0
+    assert len(world.triton.pins.open) == 0
 
 
 def test_sequences_spread_over_the_fleet_the_same_way_in_every_process():
@@ -62,13 +63,13 @@ def test_a_sequence_stays_on_a_replica_that_left_the_list():
 def test_calls_that_need_shared_memory_go_to_one_replica_and_wait_for_it():
     world = World()
     world["a"].set("down")
-    home = world.call(spec=CallSpec(Kind.CONTROL, at_home=True)).route[-1]
-    world.cluster.ledger.add_region(world.cluster.roster.node(home), "system/r", None)
+    home = world.call(spec=TritonSpec(Kind.CONTROL, uses_shared_memory=True)).route[-1]
+    world.triton.add_region(world.cluster.membership.connection(home), "system/r", None)
     world["a"].set("up")
-    jobs = world.calls(300, spec=CallSpec(Kind.INFER, "m", at_home=True))
+    jobs = world.calls(300, spec=TritonSpec(Kind.INFER, "m", uses_shared_memory=True))
     world[home].set("down")
     world.after(5, world[home].set, "up")
-    jobs.append(world.call(spec=CallSpec(Kind.INFER, "m", at_home=True), duration=lambda _: 9))
+    jobs.append(world.call(spec=TritonSpec(Kind.INFER, "m", uses_shared_memory=True), duration=lambda _: 9))
     assert not failed(jobs)
     assert {address for job in jobs for address in job.route} == {home}
 
@@ -82,7 +83,7 @@ def test_a_step_that_expires_in_line_loses_the_sequence_for_those_behind_it():
 
 def test_sequences_start_where_the_shared_memory_is():
     world = World()
-    world.cluster.ledger.add_region(world.cluster.roster.node("b"), "system/r", None)
+    world.triton.add_region(world.cluster.membership.connection("b"), "system/r", None)
     assert shares([world.call(spec=step(n, start=True)) for n in range(1, 20)]) == {"b": 19}
 
 
@@ -90,7 +91,7 @@ def test_a_stream_moves_once_though_its_requests_are_lost_one_by_one():
     for seed in range(20):
         world, pin = World(seed=seed), StreamPin()
         world.calls(10)
-        jobs = [world.start(spec=CallSpec(Kind.INFER, "m", stream=pin), duration=lambda _: 1) for _ in range(5)]
+        jobs = [world.start(spec=TritonSpec(Kind.INFER, "m", stream=pin), duration=lambda _: 1) for _ in range(5)]
         first = world[jobs[0].route[0]]
         world.run(0.1)
         first.mode = "down"

@@ -1,5 +1,6 @@
 """What a call does after each kind of failure, and what becomes of the replica."""
 
+from dataclasses import replace
 from itertools import pairwise
 from math import inf
 
@@ -7,11 +8,10 @@ import pytest
 
 from resilient_infer import Outcome, Policy, Reason
 from resilient_infer._core.probing import PROBE_TIMEOUT
-from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult, Server, Verdict
+from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult, Progress, Server
 from resilient_infer.events import ReplicaChanged
 
-from . import world as simulation
-from .world import World, failed, shares
+from .world import REFUSAL, World, failed, shares
 
 ONCE = Policy(idempotent=False)
 
@@ -31,7 +31,7 @@ def test_a_refused_call_goes_elsewhere_for_free(mode, policy):
     world.run(1)
     assert not failed(jobs)
     assert all(job.executions == 1 for job in jobs)
-    assert world.cluster.model("m", "").retries.tokens == 10
+    assert world.cluster.models["m", ""].retries.tokens == 10
 
 
 def test_hundreds_of_calls_lost_together_are_all_resent():
@@ -177,19 +177,19 @@ def test_overload_everywhere_adds_less_than_a_tenth():
 
 
 def test_pushback_can_forbid_a_retry(monkeypatch):
-    monkeypatch.setitem(simulation.REFUSAL, "full", Verdict(Outcome.BUSY, retry_after=inf))
+    monkeypatch.setitem(REFUSAL, "full", replace(REFUSAL["full"], retry_after=inf))
     world = World()
     world.set_all("full")
     assert len(world.call().sent) == 1
 
 
-@pytest.mark.parametrize("outcome", [Outcome.BUSY, Outcome.NOT_READY])
-def test_a_refusal_of_what_may_have_run_is_resent_only_if_idempotent(monkeypatch, outcome):
-    monkeypatch.setitem(simulation.REFUSAL, "full", Verdict(outcome, may_have_run=True))
+@pytest.mark.parametrize("mode", ["full", "loading"])
+def test_a_refusal_of_what_may_have_run_is_resent_only_if_idempotent(monkeypatch, mode):
+    monkeypatch.setitem(REFUSAL, "full", replace(REFUSAL[mode], progress=Progress.PROBABLY_NOT_RUN))
     for policy, reason in ((None, None), (ONCE, Reason.NOT_IDEMPOTENT)):
         world = warmed(policy=policy)
         world["a"].set("full")
-        met_it = [job for job in world.calls(30) if job.sent[0].node.address == "a"]
+        met_it = [job for job in world.calls(30) if job.sent[0].route.address == "a"]
         assert {(job.reason, len(job.sent)) for job in met_it} == {(reason, 1 if reason else 2)}
 
 
@@ -264,13 +264,14 @@ def test_nothing_is_rescued_or_cancelled_when_every_replica_is_silent():
     assert all(len(job.sent) == 1 for job in jobs)
 
 
-def test_a_call_that_cannot_be_repeated_does_not_hang_on_a_frozen_replica():
+@pytest.mark.parametrize(("then", "reason"), [("up", None), ("down", Reason.NOT_IDEMPOTENT)])
+def test_a_call_that_cannot_be_repeated_waits_on_a_frozen_replica_until_there_is_evidence(then, reason):
     world = warmed(policy=ONCE)
     job = world.start(can_block=True)
     world[job.route[0]].set("frozen")
-    world.run(40)
-    assert (job.reason, len(job.sent)) == (Reason.NOT_IDEMPOTENT, 1)
-    assert job.took > 30
+    world.after(200, world[job.route[0]].set, then)
+    world.run(201)
+    assert (job.reason, len(job.sent), job.took > 200) == (reason, 1, True)
 
 
 def test_a_server_whose_probes_queue_behind_its_work_is_not_taken_for_frozen():

@@ -3,12 +3,13 @@
 import pytest
 
 from resilient_infer import Outcome, Policy
-from resilient_infer._core.terms import Front, Verdict
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import Progress, Scope, Verdict
 from resilient_infer.events import ReplicaChanged
 
 from .world import NETWORK, SUCCESS, World, failed
 
-NO_WORKER = Verdict(Outcome.NOT_READY, "no worker", may_be_full=True)
+NO_WORKER = Verdict(Outcome.NOT_READY, Progress.NOT_RUN, Scope.QUEUE_OR_MODEL, True, "no worker")
 ONCE = Policy(idempotent=False)
 
 

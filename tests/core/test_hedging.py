@@ -67,7 +67,7 @@ def test_a_restarted_replica_is_asked_for_its_version_again():
     world["a"].traits = Server(False, True)
     world["a"].set("up")
     world.calls(100)
-    assert world.cluster.roster.node("a").server == Server(False, True)
+    assert world.cluster.membership.connection("a").liveness.server == Server(False, True)
 
 
 def test_a_loser_that_never_ends_is_given_up():
@@ -128,7 +128,7 @@ def test_every_call_on_a_hung_model_gets_a_copy_though_probes_pass():
     jobs = [world.start() for _ in range(90)]
     world.run(3)
     assert not failed(jobs)
-    assert world.cluster.model("m", "").hedges.balance > 0
+    assert world.cluster.models["m", ""].hedges.tokens > 0
 
 
 @pytest.mark.parametrize("wire", [Wire(), HTTP])
@@ -177,9 +177,9 @@ def test_requests_cancelled_over_http_count_as_load_for_one_usual_latency():
     world = warmed(latency=0.5, wire=Wire(cancel_stops_work=False))
     world.traffic(300, 10, timeout=0.001)
     world.run(10)
-    assert world.cluster.abandoned == pytest.approx(300 * 0.55, rel=0.2)
+    assert len(world.cluster.cancellation.abandoned) == pytest.approx(300 * 0.55, rel=0.2)
     world.run(0.7)
-    assert world.cluster.abandoned == 0
+    assert len(world.cluster.cancellation.abandoned) == 0
 
 
 @pytest.mark.parametrize("callers", [1, 32])
@@ -195,7 +195,7 @@ def test_a_brief_call_that_is_only_slow_is_not_cut_off():
     world = warmed(latency=0.001)
     job = world.call(can_block=True, timeout=3, duration=lambda server: 2)
     world.assert_at_rest()
-    assert job.blocked and job.kinds == ["first", "rescue"] and job.reason is None
+    assert job.blocked and job.kinds == ["first", "hedge"] and job.reason is None
     assert job.took == pytest.approx(2, abs=0.01) and not any(each.cancellations for each in world.servers.values())
 
 

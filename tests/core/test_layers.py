@@ -18,6 +18,7 @@ PURE = {
     "collections",
     "dataclasses",
     "enum",
+    "functools",
     "hashlib",
     "heapq",
     "itertools",
@@ -26,15 +27,18 @@ PURE = {
     "types",
     "typing",
 }
+CORES = ("_core", "_triton.core")
 VALUES = {"_records", "policy"}
 BELOW = {
     "_core": VALUES,
     "discovery": {"_core", "_forks", "_threads", "_transport"},
-    "_codec": {"errors", "_records"},
+    "_triton.core": {"_core", *VALUES},
+    "_codec": set(),
     "_transport": {"_forks", "_codec", "_conditions", "_core", "_threads"},
-    "_protocols": {"_core", "_transport", *VALUES},
+    "_protocols": {"_core", "_triton.core", "_transport", *VALUES},
     "_telemetry": {"_core", "_failures", "_transport", "_protocols", "discovery", *VALUES},
     "_runtime": {
+        "_triton.core",
         "_telemetry",
         "_core",
         "_transport",
@@ -48,8 +52,9 @@ BELOW = {
         "_threads",
         *VALUES,
     },
-    "_triton": {"_core", "_protocols", "_runtime", "_signals", "_threads", "_transport", *VALUES},
+    "_triton": {"_core", "_triton.core", "_protocols", "_runtime", "_signals", "_threads", "_transport", *VALUES},
     "_native": {
+        "_triton.core",
         "_conditions",
         "_forks",
         "_threads",
@@ -78,13 +83,18 @@ def imports(path):
 
 
 def modules(layer):
-    found = sorted((ROOT / layer).rglob("*.py"))
+    found = sorted((ROOT / layer.replace(".", "/")).rglob("*.py"))
     assert found
     return found
 
 
-def test_the_core_has_no_socket_thread_clock_or_global_random():
-    for path in modules("_core"):
+def layer_of(name):
+    return "_triton.core" if name.startswith("resilient_infer._triton.core") else name.split(".")[1]
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_the_core_has_no_socket_thread_clock_or_global_random(core):
+    for path in modules(core):
         foreign = {name for name in imports(path) if name.split(".")[0] not in {*PURE, "resilient_infer"}}
         assert foreign <= {"random.Random"}, path
         calls = [node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
@@ -94,7 +104,7 @@ def test_the_core_has_no_socket_thread_clock_or_global_random():
 @pytest.mark.parametrize("layer", BELOW)
 def test_imports_point_one_way(layer):
     for path in modules(layer):
-        ours = {name.split(".")[1] for name in imports(path) if name.startswith("resilient_infer.")}
+        ours = {layer_of(name) for name in imports(path) if name.startswith("resilient_infer.")}
         assert ours <= {layer, *BELOW[layer]}, path
 
 

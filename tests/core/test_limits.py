@@ -3,7 +3,9 @@
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core.terms import CallSpec, Front, Kind, SequenceStep, Server, Wire
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import CallSpec, Kind, Server, Wire
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from resilient_infer.events import ReplicaChanged
 
 from .world import HTTP, World, failed
@@ -57,7 +59,7 @@ def test_a_full_replica_is_waited_for_rather_than_a_broken_one_used(mode):
 def test_steps_of_sequences_take_their_turn_and_health_checks_need_none():
     world = World(1, latency=1.0, policy=ONE)
     steps = [
-        world.start(spec=CallSpec(Kind.INFER, "m", sequence=SequenceStep(sequence, index == 0, index == 2)))
+        world.start(spec=TritonSpec(Kind.INFER, "m", sequence=SequenceStep(sequence, index == 0, index == 2)))
         for index in range(3)
         for sequence in (1, 2, 3)
     ]
@@ -92,6 +94,6 @@ def test_where_a_cancel_does_harm_the_caller_is_freed_and_the_attempt_runs_on(ho
     if how == "cancel":
         world.after(0.5, job.cancel, Reason.CANCELLED)
     world.run(1)
-    assert job.took <= 0.5001 and world.cluster.abandoned
+    assert job.took <= 0.5001 and len(world.cluster.cancellation.abandoned)
     world.assert_at_rest()
     assert world["a"].cancellations == world["b"].cancellations == 0

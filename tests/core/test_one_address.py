@@ -3,9 +3,10 @@
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core import lanes
-from resilient_infer._core.ledger import Entry
-from resilient_infer._core.terms import CallSpec, Front, Kind, Listing, Scope, SequenceStep, Wire
+from resilient_infer._core import one_address
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import Kind, Listing, Wire
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from resilient_infer.events import ReplicaChanged
 
 from .world import HTTP, World, failed, shares
@@ -18,7 +19,7 @@ def behind(servers, **options):
 
 
 def step(world, sequence, start=False, end=False):
-    return world.start(spec=CallSpec(Kind.INFER, "m", sequence=SequenceStep(sequence, start, end)))
+    return world.start(spec=TritonSpec(Kind.INFER, "m", sequence=SequenceStep(sequence, start, end)))
 
 
 @wires
@@ -27,10 +28,10 @@ def test_lanes_open_as_concurrency_asks_and_close_again(wire, callers, connectio
     world = behind(1, wire=wire, latency=0.2)
     world.callers(callers, 5)
     world.run(5)
-    assert len(world.cluster.roster.members) == connections
+    assert len(world.cluster.membership.members) == connections
     world.callers(1, 60)
     world.run(60)
-    assert len(world.cluster.roster.members) == 1
+    assert len(world.cluster.membership.members) == 1
     assert [(each.address, each.state) for each in world.cluster.snapshot(world.now)] == [("vip", "up")]
 
 
@@ -89,7 +90,7 @@ def test_a_lane_to_a_server_that_fails_every_call_is_soon_replaced():
     world[world.jobs[-1].route[0]].set("raising")
     jobs = world.traffic(10, 8)
     world.run(9)
-    assert 0 < len(failed(jobs)) <= lanes.ERRORS_TO_REPLACE + 2
+    assert 0 < len(failed(jobs)) <= 5
 
 
 @wires
@@ -131,7 +132,9 @@ def test_a_model_that_is_not_there_fails_quickly_and_costs_little(wire, mode, mo
     world.assert_at_rest()
     assert {job.reason for job in jobs} == {Reason.UNKNOWN_MODEL}
     assert max(job.took for job in jobs) < 0.6
-    assert len(world["a"].arrivals) - before <= len(jobs) + 30 * lanes.PLAIN[1], "each lane is asked once a second"
+    assert len(world["a"].arrivals) - before <= len(jobs) + 30 * one_address.PLAIN[1], (
+        "each lane is asked once a second"
+    )
 
 
 @wires
@@ -159,7 +162,7 @@ def test_sequences_and_loaded_models_keep_their_connection(wire):
             made.append(step(world, sequence))
     world.run(1)
     assert [made[-1].total for made in steps.values()] == [21, 21]
-    world.cluster.ledger.entries[Scope.LOAD, "ours"] = Entry(("load",))
+    world.triton.add_model("ours", "load")
     jobs = world.traffic(1, 60, model="ours")
     world.run(61)
     assert len(shares(jobs)) == 1
@@ -184,7 +187,7 @@ def test_over_http_each_open_sequence_has_a_socket_of_its_own():
 
 def test_over_http_a_declared_balancers_home_takes_one_call_at_a_time():
     world = behind(3, wire=HTTP, front=Front.BALANCER)
-    world.cluster.ledger.entries[Scope.LOAD, "m"] = Entry(("load",))
+    world.triton.add_model("m", "load")
     jobs = [world.start() for _ in range(5)]
     world.assert_at_rest()
     assert not failed(jobs) and world[jobs[0].route[0]].most_running == 1
@@ -205,8 +208,7 @@ def test_new_sockets_are_vetted_only_where_a_loss_would_cost_a_call():
 
 
 def test_a_name_may_have_one_address_and_then_several():
-    world = World(1, dns=True)
-    world.cluster.roster._front = Front.POSSIBLE
+    world = World(1, dns=True, new_membership=one_address.membership_for(Front.POSSIBLE))
     jobs = world.callers(6, 40)
     sequence = [step(world, 1, start=True)]
     for listed in ("abc", "a", "ab", "a"):
@@ -223,9 +225,9 @@ def test_a_lane_that_was_being_replaced_when_calls_paused_is_looked_after():
     world = World(1, front=Front.POSSIBLE)
     answer = world["a"].probe
     world["a"].probe = lambda probe: (0.5, answer(probe)[1])
-    roster = world.cluster.roster
+    membership = world.cluster.membership
     for _ in range(300):  # some renewal begins just before the ticks stop
         world.call()
         world.run(world.random.uniform(7, 9))
-        assert all(lane.route in roster.nodes for lane in roster.members)
+        assert all(lane.route in membership.connections for lane in membership.members)
     world.assert_at_rest()

@@ -6,7 +6,9 @@ from statistics import mean
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core.terms import CallSpec, Front, Kind, SequenceStep, Wire
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import Kind, Wire
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 
 from .world import HTTP, World, failed, run_together
 
@@ -157,7 +159,7 @@ def test_a_step_of_a_sequence_is_never_turned_away():
     [world], _ = overloaded(1, 1, 2, 0.5, TORCHSERVE, seed=0)
     world.arrivals(50, 2, timeout=0.5)
     world.run(1)
-    assert world.start(spec=CallSpec(Kind.INFER, "m", sequence=SequenceStep(1, True, False)), timeout=0.5).sent
+    assert world.start(spec=TritonSpec(Kind.INFER, "m", sequence=SequenceStep(1, True, False)), timeout=0.5).sent
 
 
 def test_a_fixed_limit_sends_no_call_that_has_waited_too_long():
@@ -188,7 +190,7 @@ def test_a_limit_does_not_outlast_the_hurried_calls_that_it_was_for(seed, timeou
     world.calls(30, duration=uneven(world))
     world.call(duration=lambda server: 1.5 * SERVICE)
     world.calls(4, timeout=0.8 * SERVICE, duration=lambda server: SERVICE)
-    assert world.cluster.model("m", "").limited_until > world.now
+    assert world.cluster.models["m", ""].limited_until > world.now
     began, jobs = world.now, world.arrivals(100, 20, timeout=timeout, duration=uneven(world))
     world.assert_at_rest()
     assert not failed(jobs) and all(job.took < 0.5 for job in jobs if job.began > began + 5)

@@ -3,13 +3,13 @@
 import pytest
 
 from resilient_infer import Attempt, Outcome, Policy, Reason
-from resilient_infer._core import plans
-from resilient_infer._core.rescue import WRITE_OFF_AFTER
-from resilient_infer._core.terms import CallSpec, Ending, Kind, Scope, Verdict
+from resilient_infer._core.terms import Ending, Kind
+from resilient_infer._triton.core import plans
+from resilient_infer._triton.core.terms import Operation, TritonSpec, UnknownRegion
 
-from .world import World
+from .world import REFUSAL, World
 
-KEY = Scope.LOAD, "m"
+KEY = Operation.LOAD, "m"
 
 
 def done(address, reply="reply"):
@@ -34,7 +34,9 @@ def run(plan, answer):
 
 
 def load(world):
-    return plans.plan_for(world.cluster, CallSpec(Kind.CONTROL, scope=Scope.LOAD, subject="m"), Policy(), "load", float)
+    return plans.plan_for(
+        world.triton, TritonSpec(Kind.CONTROL, operation=Operation.LOAD, subject="m"), Policy(), "load", float
+    )
 
 
 def answering(serving="", **outcomes):
@@ -54,7 +56,7 @@ def test_a_load_goes_to_one_then_to_all_that_lack_the_model_and_a_reload_rolls()
 def test_a_bad_model_stops_at_the_first_replica():
     world = World()
     assert run(load(world), answering(a=Outcome.FAULT))[1] == [["any"]]
-    assert not world.cluster.ledger.entries
+    assert not world.triton.entries
 
 
 def test_a_refused_reload_stops_rolling_and_says_who_has_it():
@@ -68,15 +70,20 @@ def test_a_load_that_is_cancelled_half_way_is_remembered():
     plan = load(world)
     next(plan)
     plan.send([done("a")])
-    assert world.cluster.ledger.is_ours("m")
+    assert world.triton.is_ours("m")
 
 
 def test_a_load_that_keeps_killing_a_replica_is_given_up():
     world = World()
-    node, answer = world.cluster.roster.node("b"), answering(b=Outcome.LOST)
+    connection, answer = world.cluster.membership.connection("b"), answering(b=Outcome.LOST)
     assert run(load(world), answer)[0][0].reason is None
-    assert [run(plans.restore(world.cluster, node, float), answer)[1] for _ in range(4)] == [[["b"]], [["b"]], [], []]
-    assert not world.cluster.ledger.is_restoring(node)
+    assert [run(plans.restore(world.triton, connection, float), answer)[1] for _ in range(4)] == [
+        [["b"]],
+        [["b"]],
+        [],
+        [],
+    ]
+    assert not world.triton.is_restoring(connection)
 
 
 def sent_to_b(world, operation):
@@ -89,17 +96,17 @@ def sent_to_b(world, operation):
         return answering()(leg)
 
     if operation == "restore":
-        node = world.cluster.roster.node("b")
+        connection = world.cluster.membership.connection("b")
         run(load(world), answering(b=Outcome.NOT_SENT))
-        run(plans.restore(world.cluster, node, float), answer)
+        run(plans.restore(world.triton, connection, float), answer)
     else:
-        spec = CallSpec(Kind.CONTROL, scope=operation, subject="m")
-        run(plans.plan_for(world.cluster, spec, Policy(), "load", float), answer)
+        spec = TritonSpec(Kind.CONTROL, operation=operation, subject="m")
+        run(plans.plan_for(world.triton, spec, Policy(), "load", float), answer)
     (spec,) = specs
     return spec
 
 
-@pytest.mark.parametrize("operation", [Scope.LOAD, "restore"])
+@pytest.mark.parametrize("operation", [Operation.LOAD, "restore"])
 def test_a_load_under_way_outlasts_a_brief_silence_but_not_a_long_one(operation):
     world = World()
     spec = sent_to_b(world, operation)
@@ -110,12 +117,12 @@ def test_a_load_under_way_outlasts_a_brief_silence_but_not_a_long_one(operation)
     world["b"].set("frozen")
     job = world.call(spec=spec)
     assert job.reason is Reason.NO_RETRY_LEFT
-    assert WRITE_OFF_AFTER <= job.took < WRITE_OFF_AFTER + 2
+    assert plans.LOAD_PATIENCE <= job.took < plans.LOAD_PATIENCE + 2
 
 
 def test_a_replica_that_is_already_silent_holds_up_no_load_and_a_frozen_one_no_setting():
     world = World()
-    specs = [sent_to_b(world, Scope.SETTINGS), sent_to_b(world, Scope.LOAD)]
+    specs = [sent_to_b(world, Operation.SETTINGS), sent_to_b(world, Operation.LOAD)]
     world["b"].set("frozen")
     jobs = [world.call(spec=spec) for spec in specs]
     assert [job.reason for job in jobs] == [Reason.NO_RETRY_LEFT] * 2
@@ -125,19 +132,19 @@ def test_a_replica_that_is_already_silent_holds_up_no_load_and_a_frozen_one_no_s
 @pytest.mark.parametrize(
     ("refusal", "reason"),
     [
-        (Verdict(Outcome.CALLER_ERROR, region_unknown=True), Reason.CALLER_ERROR),
-        (Verdict(Outcome.UNKNOWN_MODEL), Reason.UNKNOWN_MODEL),
+        (UnknownRegion(Outcome.CALLER_ERROR), Reason.CALLER_ERROR),
+        (REFUSAL["missing"], Reason.UNKNOWN_MODEL),
     ],
     ids=["region", "model"],
 )
 def test_only_a_request_that_was_sent_after_a_restore_shows_that_it_did_not_help(refusal, reason):
     world = World(1)
-    node, ledger = world.cluster.roster.node("a"), world.cluster.ledger
+    connection, state = world.cluster.membership.connection("a"), world.triton
     run(load(world), answering())
-    ledger.add_region(node, "system/r", "register")
+    state.add_region(connection, "system/r", "register")
 
     def start():
-        return world.start(spec=CallSpec(Kind.INFER, "m", at_home=True), duration=lambda _: 1)
+        return world.start(spec=TritonSpec(Kind.INFER, "m", uses_shared_memory=True), duration=lambda _: 1)
 
     def refuse(job):
         world["a"].reply(job.sent[-1], refusal)
@@ -145,10 +152,10 @@ def test_only_a_request_that_was_sent_after_a_restore_shows_that_it_did_not_help
 
     first, overtaken = start(), start()
     refuse(first)
-    assert ledger.is_restoring(node)
-    run(plans.restore(world.cluster, node, lambda: world.now), answering())
+    assert state.is_restoring(connection)
+    run(plans.restore(world.triton, connection, lambda: world.now), answering())
     refuse(overtaken)
-    assert not ledger.is_restoring(node)
+    assert not state.is_restoring(connection)
     world.run(3)
     assert (first.reason, overtaken.reason) == (None, None)
 

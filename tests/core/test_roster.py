@@ -6,7 +6,9 @@ import pytest
 
 from resilient_infer import Reason
 from resilient_infer._core import probing, subset
-from resilient_infer._core.terms import CallSpec, Front, Kind, Listing, SequenceStep, Wire
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import Kind, Listing, Wire
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from resilient_infer.events import LookupFailed
 
 from .world import HTTP, World, failed, shares
@@ -27,7 +29,11 @@ def test_connections_and_probes_are_bounded_with_500_replicas(wire):
 
 
 def test_many_processes_spread_over_the_whole_fleet():
-    users = Counter(node.address for seed in range(200) for node in World(100, seed=seed).fleet.roster.members)
+    users = Counter(
+        connection.route.address
+        for seed in range(200)
+        for connection in World(100, seed=seed).cluster.membership.members
+    )
     assert len(users) == 100 and max(users.values()) < 2 * min(users.values())
 
 
@@ -44,11 +50,11 @@ def test_the_subset_follows_the_calls_in_flight():
 def test_a_change_to_a_large_fleet_moves_few_connections():
     world = World(500, dns=True)
     world.call()
-    before = set(world.cluster.roster.members)
+    before = set(world.cluster.membership.members)
     world.listed = world.listed[5:]
     world.traffic(5, 10)
     world.run(10)
-    assert len(before - set(world.cluster.roster.members)) <= 5
+    assert len(before - set(world.cluster.membership.members)) <= 5
 
 
 @pytest.mark.parametrize("mode", ["down", "loading"])
@@ -56,8 +62,8 @@ def test_other_replicas_are_drafted_when_the_whole_subset_fails(mode):
     world = World(500)
     jobs = world.traffic(20, 20, timeout=5)
     world.run(5)
-    for node in world.cluster.roster.members:
-        world[node.address].set(mode)
+    for connection in world.cluster.membership.members:
+        world[connection.route.address].set(mode)
     world.run(20)
     assert not failed(jobs)
 
@@ -73,7 +79,7 @@ def test_an_outage_of_a_large_fleet_is_no_storm():
 
 
 def test_processes_with_different_subsets_agree_on_a_sequence():
-    spec = CallSpec(Kind.INFER, "m", sequence=SequenceStep(7, True, False))
+    spec = TritonSpec(Kind.INFER, "m", sequence=SequenceStep(7, True, False))
     assert len({World(500, seed=seed).call(spec=spec).route[0] for seed in range(5)}) == 1
 
 

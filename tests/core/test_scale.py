@@ -8,7 +8,7 @@ import pytest
 
 from resilient_infer import Policy, Reason
 from resilient_infer._core import cluster, waiting
-from resilient_infer._core.terms import Front
+from resilient_infer._core.one_address import Front
 
 from .world import World, failed
 
@@ -97,7 +97,7 @@ def steps():
 
 @pytest.mark.parametrize("name", SCENES)
 def test_four_times_the_work_costs_no_more_for_each_call_or_tick(name, steps, monkeypatch):
-    monkeypatch.setattr(waiting, "SWEEP", 32)  # so that a small scene is beyond it
+    monkeypatch.setattr(waiting, "MODELS_WOKEN", 32)  # so that a small scene is beyond it
     (call, tick), (call_at_scale, tick_at_scale) = (costs(SCENES[name], count, steps) for count in (80, 320))
     assert call_at_scale < 1.6 * call
     assert tick_at_scale < 1.6 * tick
@@ -117,11 +117,11 @@ def test_beyond_the_limit_idle_models_are_forgotten_and_busy_ones_are_not(monkey
     monkeypatch.setattr(cluster, "MAX_MODELS", 10)
     world = World()
     jobs = start(world, 30, None)
-    assert len(world.cluster._models) == 30
+    assert len(world.cluster.models) == 30
     world.run(1)
     jobs += [world.call(model=f"later {number}") for number in range(30)]
-    assert len(world.cluster._models) == 10 and not failed(jobs)
-    assert all(len(node.standings) <= 10 for node in world.cluster.roster.members)
+    assert len(world.cluster.models) == 10 and not failed(jobs)
+    assert all(len(connection.candidates) <= 10 for connection in world.cluster.membership.members)
     world.assert_at_rest()
 
 

@@ -4,7 +4,9 @@ import pytest
 
 from resilient_infer import Outcome, Policy, Reason
 from resilient_infer._core import budget
-from resilient_infer._core.terms import CallSpec, Front, Kind, Listing, SequenceStep, Server, Wire
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import CallSpec, Kind, Listing, Server, Wire
+from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from resilient_infer.events import CallFailed
 
 from .world import HTTP, MODES, World, failed
@@ -29,10 +31,10 @@ def start_random_call(world):
     elif roll < 0.2:
         options["spec"] = CallSpec(random.choice([Kind.CHECK, Kind.QUERY]), "m")
     elif roll < 0.25:
-        options["spec"] = CallSpec(random.choice([Kind.INFER, Kind.CONTROL]), "m", at_home=True)
+        options["spec"] = TritonSpec(random.choice([Kind.INFER, Kind.CONTROL]), "m", uses_shared_memory=True)
     elif roll < 0.35:
         step = SequenceStep(random.randrange(1, 4), random.random() < 0.3, random.random() < 0.1)
-        options["spec"] = CallSpec(Kind.INFER, "m", sequence=step)
+        options["spec"] = TritonSpec(Kind.INFER, "m", sequence=step)
     elif roll < 0.4:
         options["duration"] = lambda server: server.latency * random.choice([1, 30])
     job = world.start(**options)
@@ -81,11 +83,13 @@ def test_invariants_hold_under_random_faults(seed):
             assert job.call.ending.reply[1:] == (Outcome.SUCCESS, job), "with its own answer"
         if not job.call.resendable:
             assert job.executions <= 1
-        assert job.executions <= (2 if job.poison else 4) or job.spec.kind is Kind.CHECK
+        # An attempt that was stuck is never cut off, so it may still run after its rescue has.
+        most = 2 + ("rescue" in job.kinds) if job.poison else 4
+        assert job.executions <= most or job.spec.kind is Kind.CHECK
     assert len(world.seen(CallFailed)) == len(failed(world.jobs))
-    for model in world.cluster._models.values():
+    for model in world.cluster.models.values():
         assert 0 <= model.retries.tokens <= budget.CAPACITY
-        assert -2 * budget.CAPACITY <= model.hedges.balance <= budget.CAPACITY
+        assert -2 * budget.CAPACITY <= model.hedges.tokens <= budget.CAPACITY
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -137,7 +141,7 @@ def test_calls_that_wait_go_on_when_an_outage_ends_however_late_they_are_woken(w
             world.listing = Listing(("h",), leaving=tuple(world.listed))
             world["h"].set("down")
         world.calls(seed % 4)
-        spec = CallSpec(Kind.QUERY, "m", subject="m") if target == "home" else None
+        spec = TritonSpec(Kind.QUERY, "m", subject="m") if target == "home" else None
         onset = random.choice([0, 0.1])
         for name in world.listed:
             world.after(onset, world[name].set, mode)
@@ -163,7 +167,7 @@ def test_a_sequence_never_gives_a_wrong_total(seed):
 
     def submit(sequence_id, index):
         step = SequenceStep(sequence_id, index == 0, index == 9)
-        job = world.start(spec=CallSpec(Kind.INFER, "m", sequence=step), value=random.randrange(1, 1000))
+        job = world.start(spec=TritonSpec(Kind.INFER, "m", sequence=step), value=random.randrange(1, 1000))
         sequences.setdefault(sequence_id, []).append(job)
 
     for sequence_id in range(1, 30):

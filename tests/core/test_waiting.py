@@ -3,7 +3,8 @@
 import pytest
 
 from resilient_infer import Outcome, Policy, Reason
-from resilient_infer._core.terms import CallSpec, Finding, Front, Kind, ProbeResult
+from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult
 from resilient_infer.events import Waiting
 
 from .world import HTTP, NO, World, failed, shares
@@ -197,7 +198,7 @@ def test_an_address_that_leaves_finishes_its_calls_and_gets_no_more():
     assert shares(world.calls(5)) == {"b": 5}
     world.assert_at_rest()
     assert (slow.reason, slow.route) == (None, ["a"])
-    assert [route.address for route in world.cluster.roster.nodes] == ["b"]
+    assert [route.address for route in world.cluster.membership.connections] == ["b"]
 
 
 @pytest.mark.parametrize("answer", [None, []])

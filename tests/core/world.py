@@ -9,28 +9,46 @@ from random import Random
 
 from resilient_infer import Outcome, Policy
 from resilient_infer._core import effects
-from resilient_infer._core.calls import new_call
 from resilient_infer._core.cluster import TICK, Cluster
+from resilient_infer._core.one_address import Front, membership_for
 from resilient_infer._core.probing import PROBE_TIMEOUT
-from resilient_infer._core.terms import CallSpec, Finding, Front, Kind, Listing, ProbeResult, Server, Verdict, Wire
+from resilient_infer._core.terms import (
+    CallSpec,
+    Finding,
+    Kind,
+    Listing,
+    ProbeResult,
+    Progress,
+    Scope,
+    Server,
+    Verdict,
+    Wire,
+)
 from resilient_infer._runtime.blocking import should_block
+from resilient_infer._triton.core.new_call import new_call
+from resilient_infer._triton.core.state import TritonState
+from resilient_infer._triton.core.terms import UnknownSequence
 
-from ..support.waiting import leftovers
+from ..support.leftovers import leftovers
 
 HTTP = Wire(cancel_stops_work=False, hides_drain=True, pools_sockets=True)
 NETWORK = 0.0005
 SUCCESS = Verdict(Outcome.SUCCESS)
-LOST = Verdict(Outcome.LOST, "broken")
-NO = Verdict(Outcome.NOT_READY, is_answer=True)
+LOST = Verdict(Outcome.LOST, Progress.LOST, Scope.CONNECTION, why="broken")
+WORKER_DIED = Verdict(Outcome.LOST, Progress.LOST, Scope.MODEL, why="died")
+FAULT = Verdict(Outcome.FAULT, scope=Scope.REQUEST_OR_MODEL)
+REJECTED = Verdict(Outcome.CALLER_ERROR)
+NO = Verdict(Outcome.NOT_READY, scope=Scope.MODEL, is_answer=True)
 REFUSAL = {
-    "down": Verdict(Outcome.NOT_SENT, "refused"),
-    "loading": Verdict(Outcome.NOT_READY, "loading"),
-    "unloaded": Verdict(Outcome.NOT_READY, "loading"),
-    "missing": Verdict(Outcome.UNKNOWN_MODEL, "unknown"),
-    "full": Verdict(Outcome.BUSY, retry_after=0.05),
+    "down": Verdict(Outcome.NOT_SENT, Progress.NOT_RUN, Scope.ENDPOINT, True, "refused"),
+    "loading": Verdict(Outcome.NOT_READY, Progress.NOT_RUN, Scope.MODEL, True, "loading"),
+    "unloaded": Verdict(Outcome.NOT_READY, Progress.NOT_RUN, Scope.MODEL, True, "loading"),
+    "missing": Verdict(Outcome.UNKNOWN_MODEL, Progress.NOT_RUN, Scope.MODEL, why="unknown"),
+    "full": Verdict(Outcome.BUSY, Progress.NOT_RUN, Scope.QUEUE, True, retry_after=0.05),
     "resetting": LOST,
-    "bad gateway": Verdict(Outcome.LOST, "502", by_proxy=True),  # its server only finishes the calls that it has
-    "bad certificate": Verdict(Outcome.CALLER_ERROR, "bad TLS", is_bad_tls=True),
+    # Its server only finishes the calls that it has.
+    "bad gateway": Verdict(Outcome.LOST, Progress.LOST, Scope.ENDPOINT, why="502"),
+    "bad certificate": Verdict(Outcome.CALLER_ERROR, Progress.NOT_RUN, Scope.ENDPOINT, why="bad TLS"),
 }
 FINDING = {
     "down": Finding.UNREACHABLE,
@@ -72,6 +90,7 @@ class SimServer:
         self.running[attempt] = job
         self.most_running = max(self.most_running, len(self.running))
         self.world.after(NETWORK, self._serve, attempt, job)
+        self.world.after(0, job.written, attempt)
 
     def _serve(self, attempt, job):
         if attempt not in self.running:
@@ -86,8 +105,8 @@ class SimServer:
             self.reply(attempt, REFUSAL[self.mode])
         elif len(self.running) > self.queue_size:
             self.reply(attempt, REFUSAL["full"])
-        elif job.bad:
-            self.reply(attempt, Verdict(Outcome.CALLER_ERROR))
+        elif job.bad or self.mode == "rejecting":
+            self.reply(attempt, REJECTED)
         else:
             self._execute(attempt, job)
 
@@ -97,11 +116,11 @@ class SimServer:
         if job.poison:
             self.set("down")
         elif self.mode == "dead workers":
-            self.world.after(1.0, self._finish, attempt, Verdict(Outcome.LOST, "died", worker_died=True))
+            self.world.after(1.0, self._finish, attempt, WORKER_DIED)
         elif self.mode == "raising" or job.raises:
-            self.world.after(NETWORK, self._finish, attempt, Verdict(Outcome.FAULT))
-        elif (step := job.spec.sequence) and not step.start and step.id not in self.totals:
-            self.reply(attempt, Verdict(Outcome.CALLER_ERROR, sequence_unknown=True))
+            self.world.after(NETWORK, self._finish, attempt, FAULT)
+        elif (step := getattr(job.spec, "sequence", None)) and not step.start and step.id not in self.totals:
+            self.reply(attempt, UnknownSequence(Outcome.CALLER_ERROR))
         else:
             if step:
                 job.total = self.totals[step.id] = job.value + (0 if step.start else self.totals[step.id])
@@ -134,7 +153,7 @@ class SimServer:
         finding = FINDING.get(self.mode, Finding.READY)
         if finding is Finding.UNREACHABLE:
             return NETWORK, ProbeResult(finding, reply=(self.address, Outcome.NOT_SENT, None))
-        return 2 * NETWORK, ProbeResult(finding if probe.standing else Finding.ANSWERED, self.traits)
+        return 2 * NETWORK, ProbeResult(finding if probe.candidate else Finding.ANSWERED, self.traits)
 
 
 class Job:
@@ -147,10 +166,10 @@ class Job:
         vars(self).update(traits)
         self.began, self.ended = world.now, None
         self.deadline = inf if timeout is None else world.now + timeout
-        self.sent, self.executions, self._blocked_in, self._timer = [], 0, None, inf
+        self.sent, self.executions, self._timer = [], 0, inf
+        self._can_block, self._blocked_in, self.blocked = can_block, None, False
         spec.patient = timeout is not None
-        self.call = new_call(world.cluster, spec, policy, self.deadline)
-        self._can_block, self.blocked = can_block, False
+        self.call = new_call(world.triton, spec, policy, self.deadline, world.now)
         self.call.owner = self
         self.step()
 
@@ -171,26 +190,23 @@ class Job:
     def kinds(self):
         return [attempt.kind for attempt in self.sent]
 
-    def wake(self):
-        self._can_block &= self._blocked_in is None
-        self.step(self._blocked_in is not None)
-
-    def step(self, assisted=False):
+    def step(self, is_woken=False):
+        """A driver that is blocked in an attempt keeps no timer, and is advanced from elsewhere when it is woken."""
         world, call = self.world, self.call
-        while (assisted or self._blocked_in is None) and (attempt := call.advance(world.now)) is not None:
+        while (is_woken or self._blocked_in is None) and (attempt := call.advance(world.now)) is not None:
             assert self.ended is None
             self.sent.append(attempt)
             server = world.served_by[attempt] = world.connect(attempt.route)
             server.receive(attempt, self)
-            if self._can_block and not assisted and should_block(call, attempt):
-                self.blocked = True
-                self._blocked_in = attempt
+            if self._can_block and self._blocked_in is None and should_block(call, attempt):
+                self._blocked_in, is_woken = attempt, False
+                self.blocked |= len(self.sent) == 1
             if self.deadline < inf and not attempt.spared_for:
                 world.at(self.deadline, self._expire, attempt)
         if call.ending is not None and self.ended is None:
             self.ended, self.first_ending = world.now, call.ending
-            if (held := self._blocked_in) and not (held.finished or held.aborted):
-                world.cluster.abort(held, world.now)
+            if self._blocked_in is not None:
+                world.cluster.abort(self._blocked_in, world.now)
             if self.then:
                 self.then()
         elif self._blocked_in is None and call.wake_at < inf and call.wake_at != self._timer:
@@ -207,7 +223,11 @@ class Job:
         self.world.cluster.report(attempt, verdict, reply, self.world.now)
         if self._blocked_in is attempt:
             self._blocked_in = None
-        self.step()
+        self.step(is_woken=True)
+
+    def written(self, attempt):
+        if attempt.is_sending and not attempt.finished:
+            self.world.cluster.request_sent(attempt, self.world.now)
 
     def cancel(self, reason):
         self.call.cancel(reason, self.world.now)
@@ -215,7 +235,7 @@ class Job:
 
 
 class World:
-    def __init__(self, replicas=3, *, seed=0, latency=0.02, policy=None, dns=False, wire=None, front=None):
+    def __init__(self, replicas=3, *, seed=0, latency=0.02, policy=None, dns=False, wire=None, front=None, **options):
         """With a `front`, the target is one address, which ties each new connection to the next listed server."""
         self.seed, self.random = seed, Random(seed)
         self.now, self.latency, self.policy = 0.0, latency, policy or Policy()
@@ -225,7 +245,9 @@ class World:
         self.listing = None  # instead of `listed`
         self.wake_lag = 0.0  # until a call that is woken runs, as on a busy event loop
         addresses = ["vip"] if front else None if dns else self.listed
-        self.cluster = Cluster("target", addresses, wire or Wire(), Random(seed), front or Front.NONE)
+        options = {"new_membership": membership_for(front or Front.NONE), **options}
+        self.cluster = Cluster("target", addresses, wire or Wire(), Random(seed), **options)
+        self.triton = TritonState(self.cluster)
         self.jobs, self.events, self.lookups = [], [], 0
         self._queue, self._order, self._next_tick = [], itertools.count(), inf
 
@@ -313,13 +335,13 @@ class World:
         self.cluster.effects.clear()
         for effect in pending:
             if isinstance(effect, effects.Wake):
-                self.after(self.wake_lag, effect.call.owner.wake)
+                self.after(self.wake_lag, effect.call.owner.step, True)
             elif isinstance(effect, effects.Abort):
                 self.served_by[effect.attempt].cancel(effect.attempt)
-            elif isinstance(effect, effects.Attend):
+            elif isinstance(effect, effects.StartTicks):
                 self._tick_at(self.now)
             elif isinstance(effect, effects.Probe):
-                delay, result = self.connect(effect.node.route, fresh=self.cluster.wire.hides_drain).probe(effect)
+                delay, result = self.connect(effect.connection.route, fresh=effect.is_fresh).probe(effect)
                 self.after(delay, self._now, self.cluster.probed, effect, result)
             elif isinstance(effect, effects.LookUp):
                 self.lookups += 1
@@ -349,7 +371,9 @@ class World:
     def _tick(self, when):
         if when == self._next_tick:
             self._next_tick = inf
-            if self.cluster.tick(self.now):
+            is_active = self.cluster.tick(self.now)
+            self.triton.pins.expire(self.now)
+            if is_active:
                 self._tick_at(self.now + TICK)
 
     def seen(self, kind):
@@ -365,7 +389,7 @@ class World:
     def assert_at_rest(self):
         self.run(1000)
         assert not self._queue, "something still ticks"
-        assert not leftovers(self.cluster)
+        assert not leftovers(self.triton)
 
 
 def shares(jobs):

@@ -5,12 +5,13 @@ import json
 import pytest
 
 from resilient_infer import InferenceError, Outcome, Policy
-from resilient_infer._core.terms import CallSpec, Finding, Kind, StreamPin
+from resilient_infer._core.terms import CallSpec, Finding, Kind, Progress
 from resilient_infer._protocols.http_status import MAX_PAGE, error_text
 from resilient_infer._protocols.native import PROTOCOLS
 from resilient_infer._protocols.triton_grpc import TritonGrpc
 from resilient_infer._protocols.triton_http import TritonHttp
 from resilient_infer._transport.base import Reply
+from resilient_infer._triton.core.terms import StreamPin, TritonSpec
 
 from ..support.scripted import scripted_http
 
@@ -66,7 +67,10 @@ def test_what_the_words_of_a_proxy_mean(status, words, outcome):
     over_http = verdicts(OVER_HTTP, Reply(status, words.encode()))
     over_grpc = verdicts(OVER_GRPC, Reply(ENVOY_CODES.get(status, "UNAVAILABLE"), message=words))
     for verdict in (over_http, over_grpc):
-        assert (verdict.outcome, verdict.may_have_run) == (outcome, outcome is not Outcome.LOST)
+        assert (verdict.outcome, verdict.progress is Progress.PROBABLY_NOT_RUN) == (
+            outcome,
+            outcome is not Outcome.LOST,
+        )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +90,7 @@ def test_what_the_bare_status_of_a_proxy_means(status, outcome, may_have_run):
         *(verdicts(OVER_HTTP, Reply(status, body)) for body in (b"", b"EOF\n", PAGE.encode(), b"\xff[")),
         verdicts(OVER_GRPC, Reply(code, message=f"Received http2 header with status: {status}")),
     ):
-        assert (verdict.outcome, verdict.may_have_run) == (outcome, may_have_run)
+        assert (verdict.outcome, verdict.progress is Progress.PROBABLY_NOT_RUN) == (outcome, may_have_run)
 
 
 @pytest.mark.parametrize(("status", "words"), [each[:2] for each in WORDS if each[0].startswith("5")])
@@ -114,8 +118,8 @@ def test_a_health_method_says_no_without_taking_the_proxy_for_the_server():
 
 def test_a_refusal_keeps_its_meaning_on_a_stream_of_one_request():
     refusal = Reply("UNAVAILABLE", message="Server exiting")
-    assert verdicts(OVER_GRPC, refusal, CallSpec(Kind.STREAM, "m")).outcome is Outcome.NOT_READY
-    assert verdicts(OVER_GRPC, refusal, CallSpec(Kind.STREAM, "m", stream=StreamPin())).outcome is Outcome.LOST
+    assert verdicts(OVER_GRPC, refusal, TritonSpec(Kind.STREAM, "m")).outcome is Outcome.NOT_READY
+    assert verdicts(OVER_GRPC, refusal, TritonSpec(Kind.STREAM, "m", stream=StreamPin())).outcome is Outcome.LOST
 
 
 PREDICTIONS = "org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from resilient_infer import InferenceError, Outcome, Policy, Reason
-from resilient_infer._core.terms import Finding, Server
+from resilient_infer._core.terms import Finding, Scope, Server
 from resilient_infer._protocols.http_status import error_text
 
 from ..support import servers
@@ -197,7 +197,9 @@ def test_mlserver_with_a_parallel_worker(launch):
             wait_until(lambda: len(server.seen("started")) == len(plains), "the calls run")
             server.hold()  # the next worker
             server.kill_worker()
-            assert {(call.result().outcome, call.result().worker_died) for call in calls} == {(Outcome.LOST, True)}
+            assert {(call.result().outcome, call.result().scope is Scope.MODEL) for call in calls} == {
+                (Outcome.LOST, True)
+            }
             assert [plain.verdict("async").outcome for plain in plains] == [Outcome.LOST, Outcome.FAULT]
             server.kill()
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from resilient_infer import Outcome
-from resilient_infer._core.terms import Finding, SequenceStep, Server
+from resilient_infer._core.terms import Finding, Scope, Server
 from resilient_infer._protocols.http_status import error_text
+from resilient_infer._triton.core.terms import SequenceStep
 
 from ..support import servers
 from ..support.plain import TORCHSERVE, Plain, request
@@ -100,7 +101,7 @@ def test_no_workers(torchserve):
 
 def test_a_worker_that_dies(plain):
     verdict = plain.verdict("echo", fail="exit")
-    assert (verdict.outcome, verdict.worker_died) == (Outcome.LOST, True)
+    assert (verdict.outcome, verdict.scope is Scope.MODEL) == (Outcome.LOST, True)
     assert plain.verdict("echo").outcome is Outcome.SUCCESS  # it waits in the queue for the next worker
 
 
@@ -109,7 +110,9 @@ def test_a_server_that_is_killed(torchserve):
         calls = [pool.submit(plain.verdict, "echo", delay=60) for plain in plains]
         wait_until(lambda: torchserve.seen("started") and torchserve.queued(), "one call runs and one waits")
         torchserve.kill()
-        assert {(call.result().outcome, call.result().worker_died) for call in calls} == {(Outcome.LOST, False)}
+        assert {(call.result().outcome, call.result().scope is Scope.MODEL) for call in calls} == {
+            (Outcome.LOST, False)
+        }
     with both(torchserve) as plains:
         assert outcomes(plains) == {Outcome.NOT_SENT}
         assert {plain.probe().finding for plain in plains} == {Finding.UNREACHABLE}
@@ -146,7 +149,7 @@ def test_a_full_queue_and_a_handler_that_takes_too_long(strict):
         slow.append(pool.submit(plains[1].verdict, "echo", delay=60, tag="waits"))
         wait_until(server.queued, "one call waits")
         assert outcomes(plains) == {Outcome.NOT_READY}
-        assert all(call.result().worker_died for call in slow)
+        assert all(call.result().scope is Scope.MODEL for call in slow)
     assert server.seen("started") == ["runs", "waits"]
 
 

@@ -104,14 +104,14 @@ class Trial:
         elif error is not None:
             raise error
         self.cancelled += call.cancelled() or error is not None
-        assert not self.core.calls and not self.core.waiters
+        assert not self.core.calls and not self.core.waiters.calls
 
     async def cancel_several(self, reached, size=2):
         for number in range(CANCELS):
             await self.cancel_one(reached, from_start=number % 2, size=size)
 
     def is_sent(self):
-        return any(attempt.call for node in [*self.core.roster.members] for attempt in [*node.attempts])
+        return any(attempt.call for each in [*self.core.membership.members] for attempt in [*each.attempts])
 
     @contextlib.contextmanager
     def every_replica(self, harm, repair):
@@ -164,7 +164,7 @@ class Trial:
 
     async def waiting(self):
         with self.every_replica(lambda replica: replica.crash(), "start"):
-            await self.cancel_several(lambda: self.core.waiters)
+            await self.cancel_several(lambda: self.core.waiters.calls)
 
 
 @pytest.mark.parametrize(

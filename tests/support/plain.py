@@ -5,14 +5,14 @@ import json
 import grpc
 import httpx
 
-from resilient_infer._core.plans import Question
-from resilient_infer._core.terms import CallSpec, Kind
+from resilient_infer._core.terms import CallSpec, Kind, Question
 from resilient_infer._protocols import messages
 from resilient_infer._protocols.http_status import error_text
 from resilient_infer._protocols.native import PROTOCOLS
 from resilient_infer._transport.base import Reply
 from resilient_infer._transport.grpc_terms import GrpcMessage, failure
 from resilient_infer._transport.http import BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage
+from resilient_infer._triton.core.terms import TritonSpec
 
 from .waiting import PATIENCE
 
@@ -85,7 +85,7 @@ class Plain:
         """What the protocol makes of the server's reply, which is kept in `reply`."""
         message = message or request(self.name, model, **options)
         self.reply = self.send(message)
-        spec = CallSpec(Kind.INFER, model, size=len(message.body), sequence=sequence)
+        spec = TritonSpec(Kind.INFER, model, size=len(message.body), sequence=sequence)
         return self.protocol.classify(spec, message, self.reply)
 
     def check(self, model=""):

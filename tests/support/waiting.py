@@ -3,7 +3,10 @@ import gc
 import threading
 import time
 
+from resilient_infer._core.probing import would_refuse
 from resilient_infer._runtime import registry
+
+from .leftovers import leftovers
 
 PATIENCE = 60.0
 
@@ -27,9 +30,9 @@ async def until(condition, what):
 def wait_until_left_to_probes(calls):
     """For calls that are not idempotent. One fails if its model turns ready between a refusal and the check of it."""
 
-    def count(fleet, now):
-        standings = [each for node in fleet.roster.members for each in node.standings.values()]
-        return len(fleet.waiters) if all(fleet.judge.is_unready(each, now) for each in standings) else 0
+    def count(cluster, now):
+        candidates = [each for connection in cluster.membership.members for each in connection.candidates.values()]
+        return len(cluster.waiters.calls) if all(would_refuse(each, now) for each in candidates) else 0
 
     runtimes = registry.current.runtimes
     wait_until(
@@ -53,28 +56,8 @@ def wait_for_threads_to_end(before):
     wait_until(have_ended, "our threads have ended")
 
 
-def leftovers(fleet):
-    """Every count in the core that should be zero once no call is running."""
-    counts = {"calls": fleet.calls, "abandoned": fleet.abandoned, "waiters": len(fleet.waiters)}
-    counts["queued"] = len(fleet.waiters.queued)
-    for node in list(fleet.roster.nodes.values()):
-        counts[f"attempts on {node.route}"] = len(node.attempts)
-        counts[f"running on {node.route}"] = node.peer.running
-        counts[f"admitted to {node.route}"] = len(node.health._admitted)
-        for model, standing in list(node.standings.items()):
-            where = f"{model.label} on {node.route}"
-            counts[f"attempts of {where}"] = len(standing.attempts)
-            counts[f"limited of {where}"] = standing.limit.running
-            counts[f"admitted of {where}"] = len(standing.health._admitted)
-    for model in list(fleet._models.values()):
-        counts[f"calls of {model.label}"] = model.calls
-        counts[f"loans of {model.label}"] = model.retries.on_loan
-    counts["steps"] = sum(pin.last is not None for pin in list(fleet.affinity._sequences.values()))
-    return {name: count for name, count in counts.items() if count}
-
-
 def all_leftovers():
-    return [left for runtime in registry.current.runtimes() if (left := leftovers(runtime.cluster))]
+    return [left for runtime in registry.current.runtimes() if (left := leftovers(runtime.triton))]
 
 
 def open_connections():

@@ -104,7 +104,7 @@ def test_the_fleet_goes_1_3_0_2_and_dns_freezes_with_no_failed_call(dns, tmp_pat
         c.stop()  # so that the name is looked up at once
         runtimes = registry.current.runtimes()
         wait_until(
-            lambda: all(runtime.cluster.lookup_failure for runtime in runtimes), "every client's lookup has failed"
+            lambda: all(runtime.cluster.lookups.failure for runtime in runtimes), "every client's lookup has failed"
         )
         all_use(b)
     print("calls:", [len(load.answers) for load in loads])

@@ -31,7 +31,7 @@ def test_lookups_that_hang_for_good_hold_up_no_call_and_do_not_pile_up(clients, 
         return real("127.0.0.1", *args, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setattr("resilient_infer._core.cluster.LOOKUP_EVERY", 0.05)
+    monkeypatch.setattr("resilient_infer._core.lookups.LOOKUP_EVERY", 0.05)
     monkeypatch.setattr(lookups, "HUNG_AFTER", 0.1)
     client = clients.new(clients.url([fleet[0]]).replace("127.0.0.1", "models.test"))
     try:

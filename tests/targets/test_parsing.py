@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from resilient_infer._core.terms import Front
+from resilient_infer._core.one_address import Front
 from resilient_infer.discovery._dns import DnsName
 from resilient_infer.discovery._kube import KubeService
 from resilient_infer.discovery._target import parse_url

@@ -12,7 +12,7 @@ import pytest
 
 import resilient_infer.utils.shared_memory as shm
 from resilient_infer import Client, Policy
-from resilient_infer._core import lanes, subset
+from resilient_infer._core import one_address, subset
 from resilient_infer._runtime import registry
 
 from ..support.balancer import Balancer
@@ -75,7 +75,7 @@ def test_a_fleet_grows_from_one_to_three_and_loses_the_first(replicas, balancer,
             for load in loads.values():
                 wait_until(lambda load=load: load.answers[-1][0] > scaled + seconds, f"{seconds} s have passed")
 
-        wait_for_calls_after(lanes.LIFETIME[1] - 3)  # most lanes have been renewed, some to a closed port
+        wait_for_calls_after(one_address.LIFETIME[1] - 3)  # most connections have been renewed, some to a closed port
         late.start().wait_ready()
         wait_for_calls_after(40)
         first.stop()
@@ -128,8 +128,10 @@ def test_a_frozen_backend_fails_no_call(replicas, balancer, stack, kind, scheme)
 
 
 @pytest.mark.parametrize("scheme", ["", "lb://"])
-def test_state_stays_with_its_server_while_lanes_come_and_go(replicas, balancer, stack, clients, scheme, monkeypatch):
-    monkeypatch.setattr(lanes, "LIFETIME", (0.2, 0.4))
+def test_state_stays_with_its_server_while_connections_come_and_go(
+    replicas, balancer, stack, clients, scheme, monkeypatch
+):
+    monkeypatch.setattr(one_address, "LIFETIME", (0.2, 0.4))
     entrance = balancer.entrance()
     stack.enter_context(balancer)
     client = clients.new(scheme + clients.url([entrance]))
@@ -180,10 +182,9 @@ def test_500_replicas_cost_32_connections_and_an_idle_client_sends_nothing(balan
     assert len(client.replicas()) == 500
     assert sum(replica.latency is not None for replica in client.replicas()) <= subset.LEAST
     assert balancer.counts("scur")[port] <= 2 * subset.LEAST + 2, "for calls and for probes"
-    wait_until(lambda: not runtime.cluster._attended, "the client is idle")
-    wait_until(
-        lambda: not any(node.probing for node in list(runtime.cluster.roster.nodes.values())), "probes have ended"
-    )
-    before = balancer.counts("stot")[port], [node.probed_at for node in runtime.cluster.roster.members]
+    wait_until(lambda: not runtime.cluster.is_ticking, "the client is idle")
+    schedules = runtime.cluster.prober._schedules
+    wait_until(lambda: not any(each.is_running for each in list(schedules.values())), "probes have ended")
+    before = balancer.counts("stot")[port], [each.sent_at for each in schedules.values()]
     time.sleep(1.5)  # nothing happens, so there is no event to wait for
-    assert (balancer.counts("stot")[port], [node.probed_at for node in runtime.cluster.roster.members]) == before
+    assert (balancer.counts("stot")[port], [each.sent_at for each in schedules.values()]) == before

@@ -132,7 +132,7 @@ def test_interleaved_sequences_give_right_totals_and_a_kill_loses_only_its_own(r
             return lost
 
         assert not run(5)
-        pins = {key[1]: pin.address for key, pin in registry.current.runtimes()[0].cluster.affinity._sequences.items()}
+        pins = {key[1]: pin.address for key, pin in registry.current.runtimes()[0].triton.pins.open.items()}
         assert len(set(pins.values())) > 1
         killed = next(replica for replica in replicas if replica.owns(pins[1]))
         doomed = {sequence for sequence in ids if killed.owns(pins[sequence])}

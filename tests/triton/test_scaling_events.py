@@ -127,12 +127,13 @@ def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_t
         load.wait_for(100)
         replicas[0].kill_stubs()
         wait_until(lambda: taken_out(events, replicas[0]), "the replica is taken out")
-        (standing,) = next(node for node in registry.current.runtimes()[0].cluster.roster.members if node.ailing).ailing
-        wait_until(lambda: standing.health.until - standing.health.since > 3, "two trials have failed")
+        members = registry.current.runtimes()[0].cluster.membership.members
+        (breaker,) = (each.breaker for connection in members for each in list(connection.failing) if each.breaker.cause)
+        wait_until(lambda: breaker._until - breaker._ejected_at > 3, "two trials have failed")
         replicas[0].stop()
-        wait_until(lambda: standing.health._offences == 0, "its past is forgiven")
+        wait_until(lambda: breaker._ejections == 0, "its past is forgiven")
         gone = time.monotonic()
-        assert standing.health.until <= gone
+        assert breaker._until <= gone
         replicas[0].start().wait_ready()
         load.first_answer_from(replicas[0].name, since=gone)
 

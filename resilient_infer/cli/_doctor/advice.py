@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..._core.terms import Front
+from ..._core.one_address import Front
 from ..._protocols import triton
 from .exam import UNROUTED, Exam, Result
 from .port import Port

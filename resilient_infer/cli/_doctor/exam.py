@@ -9,8 +9,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from ..._codec.errors import Malformed
-from ..._core.plans import Question
-from ..._core.terms import CallSpec, Kind, Route
+from ..._core.terms import CallSpec, Kind, Question, Route
 from ..._native.codec import Codec, Encoded
 from ..._native.tls import Tls
 from ..._native.v2_grpc_messages import parse

@@ -1,11 +1,11 @@
-"""How many inferences of one model a replica is given while it is overloaded.
+"""A `Limiter`: how many inferences of one model an endpoint is given while it is overloaded.
 
 A server that runs abandoned work collapses once its queue is longer than the deadline: every answer comes too
 late. Only sending less cures that. There is no limit until answers have slowed and then a run of calls misses its
 deadline, or calls are turned away as too many. A stall, costly requests or too short a deadline are no evidence.
 
 The limit then steers by how long answers take, which every process sees alike, so that they need not know of
-each other. The constants were chosen in simulation, over loads, deadlines, fleets and numbers of processes.
+each other. Source: none. The algorithm is our own, and its constants were chosen in simulation.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections import deque
 from math import exp, inf, log, sqrt
 
 from .latency import SETTLED
+from .limiter import Sample, Signal
 
 RUN = 4  # setbacks in a row before there is a limit; one less if the queue was seen to grow
 CHANCE = 1e-5  # a model that often misses needs a longer run: one that is this unlikely
@@ -37,31 +38,12 @@ PATIENT = 2  # a call with this many times the time of the one that missed is no
 LEAST = 0.05  # below 1 a limit is a pause between calls, since many processes may share one worker
 # A limit that no longer binds, or whose slots all hang, ends after this many answers' time, or seconds.
 HOLDS, HOLDS_AT_LEAST = 10, 2.0
+MARGIN = 2.2  # a call needs this many times what it is likely to take; sent later, it would too often miss
 
 
-class Limit:
-    __slots__ = (
-        "_aim",
-        "_allowed",
-        "_best",
-        "_cut_at",
-        "_in_time",
-        "_missed",
-        "_missed_before",
-        "_misses",
-        "_noise",
-        "_recent",
-        "_refusals",
-        "_size",
-        "_steered_from",
-        "next_at",
-        "running",
-        "until",
-    )
-
+class AdaptiveLimit:
     def __init__(self) -> None:
-        self.running = 0  # abandoned attempts too
-        self.until = self.next_at = self._cut_at = -inf
+        self.active_until = self._next_at = self._cut_at = -inf
         self._size, self._aim = inf, AIM
         self._allowed = inf  # the time that the last call to miss its deadline had
         self._best = inf
@@ -72,28 +54,39 @@ class Limit:
         self._steered_from = (0.0, 0.0)  # the size and the duration when the limit last grew or did any good
         self._in_time = 0
 
-    def has_slot(self, deadline: float, now: float) -> bool:
-        if now >= self.until:
-            return True
+    def free_at(self, in_flight: int, deadline: float, now: float) -> float:
+        if in_flight + 1 > max(self._size, 1):
+            return inf
         # A patient call will not be abandoned, so a pause would spare the server nothing.
-        return self.running + 1 <= max(self._size, 1) and (now >= self.next_at or self._is_patient(deadline - now))
+        return now if self._is_patient(deadline - now) else self._next_at
+
+    def time_needed(self) -> float:
+        return MARGIN * self._expected()
+
+    def record(self, sample: Sample, now: float) -> None:
+        if sample.signal is Signal.ANSWERED:
+            self._answered(sample, now)
+        elif sample.signal is Signal.MISSED:
+            self._missed_deadline(sample, now)
+        else:
+            self._refusals += sample.signal is Signal.REFUSED
+            if sample.signal is Signal.FULL or now < self.active_until or self._refusals >= RUN:
+                self._filled(sample.in_flight, now)
+
+    def reset(self) -> None:
+        self.active_until = self._next_at = -inf
+        self._recent.clear()
 
     def _is_patient(self, time_left: float) -> bool:
         return time_left > PATIENT * self._allowed
 
-    @property
-    def expected(self) -> float:
+    def _expected(self) -> float:
         """How long a call sent now is likely to take."""
         return sum(self._recent) / len(self._recent) if self._recent else 0.0
 
-    @property
-    def at_least(self) -> float:
-        """Like `expected`, but one slow answer, such as the first of a model that warms up, does not count."""
-        return min(self._recent) if len(self._recent) > 1 else 0.0
-
-    def answered(self, duration: float, quickest: float, deadline: float | None, now: float) -> None:
-        """`deadline` is None if nobody waited for the answer."""
-        recent, duration = self._recent, duration or 1e-6
+    def _answered(self, sample: Sample, now: float) -> None:
+        recent, duration = self._recent, (now - sample.sent_at) or 1e-6
+        deadline, quickest = sample.deadline, sample.quickest
         if recent and self._missed:
             self._noise += (abs(log(duration / recent[-1])) - self._noise) / 8
         recent.append(duration)
@@ -104,7 +97,7 @@ class Limit:
         self._misses = self._refusals = 0
         self._in_time += 1
         self._missed -= self._missed / MEMORY
-        if now >= self.until or 2 * (self.running + 1) <= self._size:
+        if now >= self.active_until or 2 * (sample.in_flight + 1) <= self._size:
             return
         if self._is_patient(deadline - now):
             return  # or patient calls would keep up a limit whose aim they need not meet, and perhaps cannot
@@ -117,24 +110,25 @@ class Limit:
             self._aim += RELAX / max(self._size, 1)
             self._steer(duration, quickest)
             if self._is_futile(duration):
-                self.lift()
+                self.reset()
                 return
         self._hold(now)
 
-    def missed(self, sent_at: float, allowed: float, quickest: float, now: float) -> None:
-        """An attempt has not been answered in the time that its call was `allowed`."""
+    def _missed_deadline(self, sample: Sample, now: float) -> None:
+        allowed, quickest = max(now - sample.began, 1e-6), sample.quickest
         if allowed <= quickest and self._in_time >= SETTLED:
             return  # an idle server would have missed it too
         self._misses += 1
         if self._misses == 1:
             self._missed_before = self._missed
         self._missed += (1 - self._missed) / MEMORY
-        if now >= self.until or self._allowed == inf:
+        if now >= self.active_until or self._allowed == inf:
             if not self._is_overloaded(allowed, quickest):
                 return
             self._size, self._aim, self._cut_at = inf, AIM, -inf
-        if sent_at >= self._cut_at:  # or it is no news
-            self._size = max(LEAST, (FIRST_CUT if self._size == inf else CUT) * min(self._size, self.running + 1))
+        if sample.sent_at >= self._cut_at:  # an earlier attempt says nothing about the limit as it is now
+            cut = FIRST_CUT if self._size == inf else CUT
+            self._size = max(LEAST, cut * min(self._size, sample.in_flight + 1))
             self._allowed, self._cut_at = allowed, now
             self._aim, self._steered_from = max(AIM, self._aim - TIGHTEN), (0.0, 0.0)
         self._hold(now)
@@ -150,22 +144,12 @@ class Limit:
         run = RUN - 1 if min(recent) >= SLOW * allowed and list(recent) == sorted(recent) else RUN
         return self._misses >= run and self._missed_before**self._misses < CHANCE
 
-    def refused(self, now: float) -> None:
-        self._refusals += 1
-        if now < self.until or self._refusals >= RUN:
-            self.filled(now)
-
-    def filled(self, now: float) -> None:
-        """The replica takes no more than it has."""
-        if now >= self.until:
+    def _filled(self, in_flight: int, now: float) -> None:
+        """The endpoint takes no more than it has."""
+        if now >= self.active_until:
             self._size = self._allowed = inf
-        self._size = max(min(self._size, 1), min(self._size, self.running + 1) - 1)
+        self._size = max(min(self._size, 1), min(self._size, in_flight + 1) - 1)
         self._hold(now)
-
-    def lift(self) -> None:
-        """What was learnt is of another server, of one that has stopped altogether, or of no queue."""
-        self.until = self.next_at = -inf
-        self._recent.clear()
 
     def _steer(self, duration: float, quickest: float) -> None:
         aim = (self._aim + FAIRNESS / (1 + self._size)) * self._allowed
@@ -182,5 +166,5 @@ class Limit:
         return self._size * FUTILE < size
 
     def _hold(self, now: float) -> None:
-        self.next_at = now + min(self.expected, self._allowed) * (1 / self._size - 1)
-        self.until = max(now, self.next_at) + max(HOLDS_AT_LEAST, HOLDS * self.expected)
+        self._next_at = now + min(self._expected(), self._allowed) * (1 / self._size - 1)
+        self.active_until = max(now, self._next_at) + max(HOLDS_AT_LEAST, HOLDS * self._expected())

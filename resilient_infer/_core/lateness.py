@@ -1,0 +1,104 @@
+"""Whether an attempt is late. Hedging, rescues, the balancer and probing all ask here.
+
+Sources: the p95 trigger of Dean and Barroso's "The Tail at Scale". As in SWIM's failure detector, silence is checked
+by a probe before it is acted on.
+
+    slow      it has taken longer than most calls of its kind
+    stalled   its model has given no result on that connection for far longer than is usual
+    stuck     it has stalled where there is other bad news too, such as an ejection
+
+All three are guesses. They steer new calls away and start copies, and never end an attempt. Time counts from when the
+request was sent in full, so an upload over a slow link is not late.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from .breaker import Cause
+from .endpoints import Attempt, Candidate, Connection
+
+# A stall takes this many times the usual latency, which is well beyond natural variation. A call with a deadline waits
+# only half its time, but at least the smaller factor.
+STALL_FACTOR, HURRIED_FACTOR = 10, 4
+QUEUE_FACTOR = 3  # it also takes this many times what the server should need for all that it holds
+STALL_LEAST = 0.25  # a shorter silence can be our own scheduler or garbage collector
+LONGEST_CALL = 60.0  # the slowest model that the defaults are meant for; it stands in where no latency is known
+# Bounds on how long calls may go unanswered before a probe asks why. With the probe's timeout, the lower one
+# notices a frozen server in 1.5 s, which leaves half of a 3 s deadline.
+QUIET_LEAST, QUIET_MOST = 0.3, 5.0
+SLOWEST_UPLOAD = 100_000  # bytes a second; a probe may be waiting behind requests that are sent no faster
+
+
+def slow_at(attempt: Attempt) -> float:
+    latency = attempt.latency
+    if latency is None or latency.usual is None:
+        return inf
+    return stalls_at(attempt) if latency.slow is None else attempt.sent_at + latency.slow
+
+
+def stalls_at(attempt: Attempt) -> float:
+    candidate = attempt.candidate
+    # An upload to a frozen server never ends, so there the time counts from its start.
+    sent_at = attempt.started if attempt.connection.liveness.is_silent else attempt.sent_at
+    since = max(sent_at, candidate.succeeded_at)
+    usual = None if attempt.latency is None else attempt.latency.usual
+    if usual is None:
+        return since + LONGEST_CALL
+    allowed = inf if attempt.call is None else attempt.call.deadline - attempt.started
+    for_queue = QUEUE_FACTOR * min(candidate.slowness.pace, 1.0) * len(candidate.attempts) * usual
+    return since + max(STALL_LEAST, for_queue, HURRIED_FACTOR * usual, min(STALL_FACTOR * usual, allowed / 2))
+
+
+def is_stuck(attempt: Attempt, now: float) -> bool:
+    connection = attempt.connection
+    if connection.liveness.is_silent:
+        if not (connection.liveness.may_be_working and attempt.runs_model):
+            return True
+        # If a copy silences its server too, the request is most likely a long one, which would block a third.
+        is_copy = attempt.kind in ("hedge", "rescue")
+        return now >= stalls_at(attempt) and (not is_copy or now - attempt.started >= LONGEST_CALL)
+    breaker = connection.breaker if connection.breaker.cause else attempt.candidate.breaker
+    was_accepted = attempt.generation < breaker.generation  # before the ejection
+    if breaker.cause in (None, Cause.SILENT):  # a server that was silent has answered since
+        return False
+    if was_accepted and breaker.cause is Cause.WORKER_DIED:
+        return attempt.runs_model  # a dead worker takes a second to fail each request in its queue
+    if was_accepted and breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+        return False  # a server that is stopping, or unloading the model, finishes what it has accepted
+    return now >= stalls_at(attempt)
+
+
+def overdue(candidate: Candidate, now: float) -> float:
+    """Above 1 if the oldest attempt there is slow, and growing with its age."""
+    for oldest in candidate.attempts:
+        slow = None if oldest.latency is None else oldest.latency.slow
+        return 0.0 if slow is None else (now - oldest.sent_at) / slow
+    return 0.0
+
+
+def is_quiet(connection: Connection, now: float, *, has_peers: bool) -> bool:
+    """Whether calls have gone unanswered for long enough to be worth a probe."""
+    latency = connection.endpoint.latency or 0.0
+    # With no other server to turn to, a call must be overdue to cost a probe. Some servers answer probes on the
+    # thread that manages their models, so a connection that only manages them waits longest.
+    if_alone = QUEUE_FACTOR * latency if connection.has_run_model else inf
+    patience = latency / 2 if has_peers else if_alone
+    return now - connection.liveness.quiet_since > min(QUIET_MOST, max(QUIET_LEAST, patience))
+
+
+def is_silence_explained(connection: Connection, now: float, *, work_blocks_probes: bool) -> bool:
+    """Whether what a connection carries could have held up a probe for this long, if its server is well."""
+    quiet_for, attempts, latency = (
+        now - connection.liveness.quiet_since,
+        connection.attempts,
+        connection.endpoint.latency,
+    )
+    if work_blocks_probes and quiet_for < _far_beyond(latency, max(connection.backend.running, 1)):
+        return True
+    longest = max((_far_beyond(each.latency.usual if each.latency else None) for each in attempts), default=0.0)
+    return quiet_for < min(longest, sum(each.size for each in attempts) / SLOWEST_UPLOAD)
+
+
+def _far_beyond(latency: float | None, calls: int = 1) -> float:
+    return LONGEST_CALL if latency is None else STALL_FACTOR * latency * calls

@@ -1,0 +1,62 @@
+"""What has been heard from the server at the end of one connection.
+
+Generation numbers tell fresh news from stale, as a logical clock does (Lamport, 1978). The cluster's generation rises
+with each piece of bad news, and every attempt and probe carries the generation in which it was sent.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from .terms import Server
+
+
+class Liveness:
+    def __init__(self) -> None:
+        self.server: Server | None = None  # unknown until a probe has asked
+        self.answers = 0  # to calls and probes alike
+        self.answered_at = -inf
+        self.heard_in = -1  # the newest generation from which it has answered something
+        self.doubted_in = -1  # it should be probed until it answers something from this generation
+        self.quiet_since = inf  # when it was first asked something after its last answer
+        self.losses = 0  # of the connection, with no reply to a call in between
+        self.failed_probes = 0
+        self.is_silent = False  # it answers neither calls nor probes
+        self.may_be_working = False  # the silence may be only a long request that holds up the probes
+
+    def is_confirmed(self, generation: int) -> bool:
+        """Whether it has answered something sent in that generation or later, and since its own last loss."""
+        return self.heard_in >= max(generation, self.doubted_in)
+
+    def asked(self, now: float) -> None:
+        self.quiet_since = min(self.quiet_since, now)
+
+    def answered(self, generation: int, now: float, *, to_call: bool, has_more: bool) -> None:
+        """`has_more` says that other attempts still await an answer."""
+        self.answers += 1
+        self.answered_at, self.is_silent = now, False
+        self.quiet_since = now if has_more else inf
+        if generation > self.heard_in:
+            self.heard_in = generation
+        if to_call:
+            self.losses = 0
+
+    def identified(self, server: Server) -> None:
+        self.server = server
+
+    def doubt(self, generation: int) -> None:
+        self.doubted_in = generation
+
+    def lost(self, generation: int) -> None:
+        """The connection broke. Whatever answers next may be a new process, perhaps of another version."""
+        self.doubted_in, self.server = generation, None
+        self.losses += 1
+
+    def unreachable(self) -> None:
+        self.server, self.is_silent, self.quiet_since = None, False, inf
+
+    def probe_failed(self) -> None:
+        self.failed_probes += 1
+
+    def fell_silent(self, *, may_be_working: bool) -> None:
+        self.is_silent, self.may_be_working = True, may_be_working
