@@ -7,6 +7,7 @@ v1: {"instances": [...], "delay": 0.5, "fail": "raise", "tag": "a"}
 v2: input INPUT0 comes back as OUTPUT0, with a BYTES output REPLICA; `delay`
 (seconds), `fail` ("raise", "invalid" or one of REFUSALS), `words` (for that error) and `tag` are
 request parameters. Over gRPC, send a fractional delay as a string.
+With `held`, `blocking` goes on for as long as the file LOAD_GATE exists.
 """
 
 import asyncio
@@ -76,6 +77,8 @@ class Blocking(kserve.Model):
         given = options(payload)
         with execution(given.get("tag", "-")):
             time.sleep(float(given.get("delay", 0)))
+            while given.get("held") and is_held():
+                time.sleep(0.02)
             return reply(self.name, payload, given)
 
 

@@ -8,6 +8,7 @@ Environment:
   SLEEPY_LOG     file that gets one "<started|stalled|finished|cancelled> <request id>" line per event
   SLEEPY_LOAD_S  seconds that loading takes
   SLEEPY_GATE    file; loading goes on for as long as it exists
+  SLEEPY_BROKEN  file; while it exists, every request is rejected at once as invalid
 """
 
 import json
@@ -42,6 +43,8 @@ class TritonPythonModel:
 
     def answer(self, request):
         log("started", request)
+        if os.path.exists(os.environ.get("SLEEPY_BROKEN", "")):
+            return pb.InferenceResponse(error=pb.TritonError("the vocabulary is missing", pb.TritonError.INVALID_ARG))
         delay_ms = float(pb.get_input_tensor_by_name(request, "DELAY_MS").as_numpy()[0])
         if delay_ms < 0:
             raise ValueError("negative delay")
