@@ -1,12 +1,14 @@
 """Token buckets that limit extra work. Source: gRPC's retry throttling (gRFC A6).
 
-Tokens are earned by success and never by time, so an outage cannot refill them. Each model has one bucket of each kind.
+Tokens are earned by success and never by time, so an outage cannot refill them. Each model has its own.
 """
 
 from __future__ import annotations
 
 CAPACITY = 10.0  # the burst that a quiet client may cause
 EARNED_PER_SUCCESS = 0.1  # at most one extra execution for ten answers
+# Copies have to be earned first, or a service of many processes would get a burst of them from each.
+FIRST_COPIES = 0.5
 
 
 class Budget:

@@ -179,4 +179,4 @@ class Call(ABC):
         if self.cluster.waiters.calls:
             self.cluster.waiters.leave(self)
         self._ended(winner, now)
-        self.cluster.call_ended(self.model, now)
+        self.cluster.call_ended(self.model, now, is_answered=winner is not None)

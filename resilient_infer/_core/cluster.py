@@ -68,8 +68,8 @@ class Cluster:
             self.effects.append(StartTicks())
         return model
 
-    def call_ended(self, model: Model, now: float) -> None:
-        model.call_ended(now)
+    def call_ended(self, model: Model, now: float, *, is_answered: bool) -> None:
+        model.call_ended(now, is_answered=is_answered)
         self.calls -= 1
         self.used_at = now
 

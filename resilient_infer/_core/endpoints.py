@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from .._records import AttemptKind
 from .breaker import Breaker, Cause
-from .budget import CAPACITY, Budget
+from .budget import CAPACITY, FIRST_COPIES, Budget
 from .latency import Latency
 from .limiter import Limiter, Sample, Signal
 from .liveness import Liveness
@@ -126,8 +126,8 @@ class Model:
         self.label = f"{name}/{version}" if version else name
         self.new_limiter = new_limiter
         self.turns = itertools.count(turn)  # the balancer breaks ties in turn
-        # Copies have to be earned first, or a service of many processes would get a burst from each.
-        self.retries, self.hedges = Budget(CAPACITY), Budget(0.0)
+        self.retries = Budget(CAPACITY)
+        self.copies, self.hedges = Budget(FIRST_COPIES), Budget(CAPACITY)  # `hedging` says which pays for what
         self.candidates: list[Candidate] = []  # on the connections that were members when it was last called
         self.calls = 0
         self.used_at = -inf
@@ -152,8 +152,11 @@ class Model:
     def call_began(self) -> None:
         self.calls += 1
 
-    def call_ended(self, now: float) -> None:
+    def call_ended(self, now: float, *, is_answered: bool) -> None:
         self.calls -= 1
+        for budget in (self.retries, self.copies, self.hedges) if is_answered else ():
+            if budget.tokens < CAPACITY:
+                budget.deposit()
         self.used_at = now
 
     def _find_typical(self, candidates: Iterable[Candidate]) -> None:

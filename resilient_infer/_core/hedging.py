@@ -1,8 +1,11 @@
 """When a late call gets a copy, and what that costs. Source: Dean and Barroso's "The Tail at Scale".
 
-Hedging a busy cluster makes its tail several times worse. So the copy of a slow attempt goes only to an idle server,
-each copy costs a token, and one that loses is expensive. The copy of a stalled attempt may go to a busy server too. It
-needs no token if another copy has just beaten that same stall, or if the call would otherwise miss its deadline.
+Every copy is paid for from the model's budget of `copies`, which keeps the extra executions under a tenth.
+
+    slow attempt      Hedging a busy cluster makes its tail several times worse, so the copy goes only to an idle
+                      server. It also draws on a second budget, `hedges`, so that its losses leave tokens for a stall.
+    stalled attempt   The copy may go to a busy server too. It is given credit if another copy has just beaten the
+                      same stall, or if this is the call's last chance.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from .balancer import History
 from .budget import CAPACITY
 from .endpoints import Attempt, Candidate, Model
 
+COPY_COST = 1.25  # a little over a token, which leaves room under the tenth for what goes on credit
 LOSER_COST = 10.0  # a copy that loses was pure load; at this price, at most one call in a hundred has one
 WINNERS_DEBT = 0.8 * CAPACITY  # copies that win never use up the credit, which the next stall may need
 LAST_CHANCE = 5 * lateness.LONGEST_CALL  # for a call without a deadline; any other's is at half its time
@@ -28,6 +32,7 @@ class Hedge:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._first: Attempt | None = None
+        self._is_for_stall = False
         self.attempt: Attempt | None = None
         self.withheld = ""  # why it was not sent when it was last considered
 
@@ -46,31 +51,31 @@ class Hedge:
             self.withheld, candidate = "too little of the deadline is left", None
         return candidate
 
-    def sent(self, copy: Attempt, first: Attempt) -> None:
-        self.attempt, self._first = copy, first
-        self._model.hedges.withdraw(most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
+    def sent(self, copy: Attempt, first: Attempt, now: float) -> None:
+        self.attempt, self._first, self._is_for_stall = copy, first, now >= lateness.stalls_at(first)
+        self._model.copies.withdraw(COPY_COST, most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
 
     def refused(self) -> None:
         """The copy did not run, so it costs nothing and may be sent elsewhere."""
         self.attempt = None
-        self._model.hedges.deposit(1)
+        self._model.copies.deposit(COPY_COST)
 
     def settle(self, winner: Attempt | None) -> None:
         if self.attempt is None or self._first is None:
             return
         if winner is None or winner is self._first:
-            self._model.hedges.withdraw(LOSER_COST - 1)
+            budget = self._model.copies if self._is_for_stall else self._model.hedges
+            budget.withdraw(LOSER_COST)
         else:
             self._first.candidate.mark_outrun()
 
 
 def can_afford(first: Attempt, deadline: float, now: float) -> bool:
-    budget = first.candidate.model.hedges
-    if budget.allows():
-        return True
+    model = first.candidate.model
+    if now < lateness.stalls_at(first):
+        return model.copies.allows() and model.hedges.allows()
     is_last_chance = now - first.started >= min(LAST_CHANCE, (deadline - first.started) / 2)
-    is_stalled = now >= lateness.stalls_at(first)
-    return is_stalled and (first.candidate.is_outrun or is_last_chance) and budget.allows(on_credit=True)
+    return model.copies.allows(on_credit=first.candidate.is_outrun or is_last_chance)
 
 
 def may_be_needless(stuck: Attempt) -> bool:

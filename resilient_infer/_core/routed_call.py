@@ -66,9 +66,6 @@ class RoutedCall(Call):
         return self._retries
 
     def _ended(self, winner: Attempt | None, now: float) -> None:
-        if winner is not None:
-            self.model.retries.deposit()
-            self.model.hedges.deposit()
         if self._hedge is not None:
             self._hedge.settle(winner)
         if (retries := self._retries) is not None:
@@ -157,7 +154,7 @@ class RoutedCall(Call):
         if not hedging.can_afford(doubtful, self.deadline, now):
             return self._wait([], doubtful.connection, now)
         self._hedge = hedging.Hedge(self.model)
-        self._hedge.sent(attempt := self._resend(best, now), doubtful)
+        self._hedge.sent(attempt := self._resend(best, now), doubtful, now)
         return attempt
 
     def _is_away_from_stuck(self, candidate: Candidate) -> bool:
@@ -192,7 +189,7 @@ class RoutedCall(Call):
             was_withheld = hedge.withheld
             free = [each for each in self._choices(now) if self._free_at(each, now) <= now]
             if (candidate := hedge.choose(first, free, self.deadline, now)) is not None:
-                hedge.sent(attempt := self._send(candidate, "hedge", now), first)
+                hedge.sent(attempt := self._send(candidate, "hedge", now), first, now)
                 return attempt
             if not was_withheld:
                 cluster.effects.append(HedgeWithheld(cluster.target, self.model.label, hedge.withheld))

@@ -128,7 +128,9 @@ def test_every_call_on_a_hung_model_gets_a_copy_though_probes_pass():
     jobs = [world.start() for _ in range(90)]
     world.run(3)
     assert not failed(jobs)
-    assert world.cluster.models["m", ""].hedges.tokens > 0
+    world["a"].set("up")
+    world.calls(30)
+    assert world.call(duration=stalling_once(), timeout=1).kinds == ["first", "hedge"], "credit is left for the next"
 
 
 @pytest.mark.parametrize("wire", [Wire(), HTTP])
