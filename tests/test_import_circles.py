@@ -9,9 +9,6 @@ import pytest
 
 import resilient_infer
 
-# A circle that lies wholly within these packages is not reported yet.
-NOT_YET_COVERED = ("resilient_infer._core",)
-
 
 def modules_under(root):
     """Each module's dotted name, and its file."""
@@ -40,17 +37,10 @@ def is_within(module, package):
     return f"{module}.".startswith(f"{package}.")
 
 
-def find_circle(root, not_covered=()):
+def find_circle(root):
     """One circle, as "a -> b -> a" where a imports b, or None."""
-
-    def is_covered(module):
-        return not any(is_within(module, package) for package in not_covered)
-
     modules = modules_under(root)
-    graph = {
-        module: [other for other in imported_by(module, modules) if is_covered(module) or is_covered(other)]
-        for module in modules
-    }
+    graph = {module: list(imported_by(module, modules)) for module in modules}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -59,7 +49,7 @@ def find_circle(root, not_covered=()):
 
 
 def test_the_package_has_no_import_circle():
-    circle = find_circle(Path(resilient_infer.__file__).parent, NOT_YET_COVERED)
+    circle = find_circle(Path(resilient_infer.__file__).parent)
     assert circle is None, f"these files import each other: {circle}"
 
 

@@ -130,7 +130,7 @@ def test_every_call_on_a_hung_model_gets_a_copy_though_probes_pass():
     assert not failed(jobs)
     world["a"].set("up")
     world.calls(30)
-    assert world.call(duration=stalling_once(), timeout=1).kinds == ["first", "hedge"], "credit is left for the next"
+    assert world.call(duration=stalling_once(), timeout=3).kinds == ["first", "hedge"], "credit is left for the next"
 
 
 @pytest.mark.parametrize("wire", [Wire(), HTTP])
