@@ -25,6 +25,7 @@ _SIGNS_OF_CHANGE = (NOT_CONNECTED, BROKEN, "415", "422")
 class NativeTransport:
     def __init__(self, inner: Transport, wire: Wire, keys: Keys | None) -> None:
         self.inner, self.wire, self.keys = inner, wire, keys
+        self.writes_hold_caller = inner.writes_hold_caller
         self.dialects = Dialects()
 
     @property

@@ -19,8 +19,6 @@ BRIEF_IN_LINE = 0.2
 def should_block(call: Call, attempt: Attempt) -> bool:
     if attempt.spared_for or len(call.live) > 1:
         return False  # the caller must be able to leave while this attempt runs on
-    if attempt.is_sending:
-        return False  # nothing frees a thread from a gRPC write that a frozen server holds up, not even its deadline
     if not call.may_copy:
         return True
     latency = attempt.latency

@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any
 
 from .. import _signals
@@ -41,6 +42,8 @@ class ThreadDriver(CallRunner):
                     if call.ending is None:
                         with contextlib.suppress(queue.Empty):
                             _signals.take(self._wakes, time_until(call.wake_at))
+                elif attempt.is_sending and self._may_need_freeing():
+                    self.send(attempt)
                 elif self._may_block and should_block(call, attempt):
                     self._blocked_in = attempt
                     self._exchange(attempt)
@@ -54,6 +57,10 @@ class ThreadDriver(CallRunner):
             raise
         finally:
             self.close()
+
+    def _may_need_freeing(self) -> bool:
+        """Whether a copy or the deadline could end the call while its caller is held in a write."""
+        return self.runtime.transport.writes_hold_caller and (self.call.may_copy or self._deadline < inf)
 
     def start(self, done: Callable[[Ending], object]) -> None:
         self._stepping = threading.Lock()

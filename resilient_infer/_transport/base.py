@@ -104,6 +104,8 @@ class Duplex(Protocol):
 
 class Transport(Protocol):
     wire: Wire
+    # Whether a blocking call outlasts its timeout and a cancel for as long as a frozen server holds up its write.
+    writes_hold_caller: bool
 
     @property
     def identity(self) -> Hashable:

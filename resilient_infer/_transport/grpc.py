@@ -46,6 +46,7 @@ Options = dict[str, Any]
 
 class GrpcTransport:
     wire = Wire()
+    writes_hold_caller = True
 
     def __init__(
         self, options: Options, security: grpc.ChannelCredentials | TlsFiles | None, authority: str | None

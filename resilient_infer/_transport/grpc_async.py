@@ -92,9 +92,9 @@ class AsyncGrpcConnection:
 
 def _as_if_unary(reply: Reply) -> Reply:
     """The failure of a client's stream, in the words that a unary call would have got."""
-    if reply.status in ("UNAVAILABLE", "INTERNAL", "UNKNOWN") and (failed := _WRITE_FAILED.match(reply.message)):
-        return replace(reply, status="UNAVAILABLE", message=f"Stream removed ({failed[1] or reply.message})")
-    return reply
+    if (failed := _WRITE_FAILED.match(reply.message)) is None:
+        return reply
+    return replace(reply, message=f"Stream removed ({failed[1] or reply.message})")
 
 
 def free_call(cancel: asyncio.CancelledError) -> None:
