@@ -43,5 +43,5 @@ else
 fi
 "$venv/bin/python" -m pip list 2>/dev/null | grep -E '^(tritonclient|grpcio|protobuf|numpy) '
 # The core uses only the standard library, so its long simulations are left to the main suite.
-long=(tests/core/test_{simulation,one_address,overload,hedging,roster,scale}.py)
+long=(tests/core/test_{simulation,one_address,overload,hedging,membership,scale,never_worse,blame}.py)
 "$venv/bin/pytest" -q -m "not (triton or infrastructure or servers or install)" "${long[@]/#/--ignore=}"

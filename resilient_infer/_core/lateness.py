@@ -56,8 +56,7 @@ def is_stuck(attempt: Attempt, now: float) -> bool:
         if not (connection.liveness.may_be_working and attempt.runs_model):
             return True
         # If a copy silences its server too, the request is most likely a long one, which would block a third.
-        is_copy = attempt.kind in ("hedge", "rescue")
-        return now >= stalls_at(attempt) and (not is_copy or now - attempt.started >= LONGEST_CALL)
+        return attempt.kind not in ("hedge", "rescue") and now >= stalls_at(attempt)
     breaker = connection.breaker if connection.breaker.cause else attempt.candidate.breaker
     was_accepted = attempt.generation < breaker.generation  # before the ejection
     if breaker.cause in (None, Cause.SILENT):  # a server that was silent has answered since

@@ -128,6 +128,7 @@ class Prober:
         schedule, liveness, generation = self._schedule(connection), connection.liveness, self._outliers.generation
         schedule.is_running, schedule.sent_at, schedule.generation = True, now, generation
         schedule.count += 1
+        liveness.asked(now)
         schedule.jitter = 1 - JITTER * self._random.random()
         if candidate is None and (absent := [each for each in connection.latest_failing(now) if _is_absent(each)]):
             candidate = absent[schedule.count % len(absent)]

@@ -125,7 +125,7 @@ class RoutedCall(Call):
             return self._fail(retries.stop, now)
         # After a fault or a full queue, a new connection to the same server would only add to its load.
         everyone = self._candidates() if retries.owes_token and not cluster.membership.has_peers else self._choices(now)
-        allowed = [each for each in everyone if retries.allows(each, now) and self._is_away_from_stuck(each)]
+        allowed = [each for each in everyone if retries.allows(each, now) and self._could_rescue(each, now)]
         unconfirmed = set()
         if retries.lost_in >= 0:  # a connection that has said nothing since may be dead too
             unconfirmed = {each for each in allowed if not each.connection.liveness.is_confirmed(retries.lost_in)}
@@ -157,10 +157,10 @@ class RoutedCall(Call):
         self._hedge.sent(attempt := self._resend(best, now), doubtful, now)
         return attempt
 
-    def _is_away_from_stuck(self, candidate: Candidate) -> bool:
+    def _could_rescue(self, candidate: Candidate, now: float) -> bool:
         """Whether a rescue there could help. On the same server it helps only if the connection is what failed."""
-        if self.live and candidate.cause is not None and not candidate.cause.passes:
-            return False
+        if self.live and candidate.cause is not None and not (candidate.cause.passes or candidate.has_room(now)):
+            return False  # a last resort is no better than where the call is
         for attempt in self.live:
             stuck = attempt.connection
             if candidate.connection is stuck:

@@ -159,7 +159,7 @@ class Stream:
     # Sending
 
     def _place(self, request: StreamRequest, attempt: Attempt) -> None:
-        follows, request.call.follows = request.call.follows, None
+        follows = request.call.take_predecessor()
         pending, headers = Pending(request, attempt), None
         while True:
             with self._lock:
@@ -217,7 +217,7 @@ class Stream:
             if not wire.open_sequences:
                 wire.close_if_idle()
                 if not self._requests:
-                    self._pin.route = None
+                    self._pin.move_to(None)
 
     # Receiving
 

@@ -1,7 +1,10 @@
 """Sequences and shared memory."""
 
+import pytest
+
 from resilient_infer import Reason
 from resilient_infer._core.terms import Kind
+from resilient_infer._triton.core import pins
 from resilient_infer._triton.core.terms import SequenceStep, StreamPin, TritonSpec
 
 from .world import LOST, World, failed, shares
@@ -99,3 +102,35 @@ def test_a_stream_moves_once_though_its_requests_are_lost_one_by_one():
             world.after(0.03 * number, first.reply, attempt, LOST)
         world.assert_at_rest()
         assert not failed(jobs) and len({job.route[-1] for job in jobs}) == 1
+
+
+def test_the_pin_of_a_sequence_that_was_never_ended_expires():
+    world = World()
+    world.call(spec=step(7, start=True))
+    world.run(pins.EXPIRES_AFTER - 10)
+    world.call()
+    assert len(world.triton.pins.open) == 1
+    world.run(20)
+    world.call()
+    assert not world.triton.pins.open
+    assert world.call(spec=step(7)).total == 2, "it is found again by its hash"
+
+
+def test_a_sequence_that_lacks_a_step_stays_lost_when_its_pin_expires():
+    world = World()
+    world.call(spec=step(7, start=True))
+    job = world.start(spec=step(7))
+    world[job.route[0]].reply(job.sent[0], LOST)
+    world.run(2 * pins.EXPIRES_AFTER)
+    world.call()
+    assert not world.triton.pins.open
+    assert world.call(spec=step(7)).reason is Reason.SEQUENCE_LOST
+
+
+def test_an_id_that_cannot_be_hashed_is_refused_and_leaves_no_count():
+    world = World()
+    with pytest.raises(TypeError, match="sequence_id must be"):
+        step([7])
+    with pytest.raises(TypeError, match="unhashable"):
+        world.start(spec=step(([7],)))
+    world.assert_at_rest()

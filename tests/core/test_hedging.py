@@ -128,9 +128,7 @@ def test_every_call_on_a_hung_model_gets_a_copy_though_probes_pass():
     jobs = [world.start() for _ in range(90)]
     world.run(3)
     assert not failed(jobs)
-    world["a"].set("up")
-    world.calls(30)
-    assert world.call(duration=stalling_once(), timeout=3).kinds == ["first", "hedge"], "credit is left for the next"
+    assert world.cluster.models["m", ""].copies.allows(on_credit=True), "credit is left for the next stall"
 
 
 @pytest.mark.parametrize("wire", [Wire(), HTTP])

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -123,3 +124,64 @@ def test_importing_the_package_leaves_room_for_kserve():
     unwanted = ("tritonclient.grpc", "gevent", "opentelemetry")
     code = f"import sys, resilient_infer; print([m for m in {unwanted} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+MUTATORS = {"add", "append", "clear", "discard", "extend", "move_to_end", "pop", "remove", "setdefault", "update"}
+
+
+def written_fields(tree):
+    """Each attribute that the code assigns, deletes, or changes as a container."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            target = node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in MUTATORS:
+            target = node.func.value
+        elif isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            target = node
+        else:
+            continue
+        if isinstance(target, ast.Attribute) and target.attr.lstrip("_") != "effects":  # everyone's outbox
+            yield target.attr
+
+
+def defined_fields(tree):
+    """Those that a class of this module sets in its body, or on `self` in its constructor."""
+    for owner in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        for statement in owner.body:
+            is_field = isinstance(statement, ast.Assign | ast.AnnAssign)
+            for node in ast.walk(statement) if is_field or getattr(statement, "name", "") == "__init__" else ():
+                if isinstance(getattr(node, "ctx", None), ast.Store):
+                    if is_field and isinstance(node, ast.Name):
+                        yield node.id
+                    elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+                        yield node.attr
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_each_field_is_written_only_by_the_module_that_defines_it(core):
+    for path in modules(core):
+        tree = ast.parse(path.read_text())
+        assert set(written_fields(tree)) <= set(defined_fields(tree)), path
+
+
+def test_that_check_finds_a_write_to_another_modules_field():
+    tree = ast.parse(
+        "class A:\n def __init__(self): self.own = 1\n def f(self, b): b.x = b.y[0] = 1; b.z.add(self.own)"
+    )
+    assert set(written_fields(tree)) - set(defined_fields(tree)) == {"x", "y", "z"}
+
+
+def test_the_core_knows_no_server_and_no_blocked_thread():
+    unwanted = re.compile(
+        r"triton|torchserve|kserve|shared.memory|sequence_|can_block|\bblocking\b|blocked", re.IGNORECASE
+    )
+    for path in modules("_core"):
+        assert not unwanted.findall(path.read_text()), path
+
+
+def test_only_one_module_of_the_core_knows_of_one_address():
+    for path in modules("_core"):
+        if path.name != "one_address.py":
+            assert not re.findall(
+                r"one.address|OneAddress|\bFront\b|pools_sockets(?!:)|\.dedicated", path.read_text()
+            ), path

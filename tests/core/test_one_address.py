@@ -24,7 +24,7 @@ def step(world, sequence, start=False, end=False):
 
 @wires
 @pytest.mark.parametrize(("callers", "connections"), [(1, 1), (3, 3), (100, 8)])
-def test_lanes_open_as_concurrency_asks_and_close_again(wire, callers, connections):
+def test_connections_open_as_concurrency_asks_and_close_again(wire, callers, connections):
     world = behind(1, wire=wire, latency=0.2)
     world.callers(callers, 5)
     world.run(5)
@@ -50,7 +50,7 @@ def test_new_servers_get_their_share_and_no_call_is_cut(wire, callers):
     assert 0.55 < sum(taken) / len(taken) < 0.8
 
 
-def test_a_lane_that_works_is_kept_while_new_connections_hang():
+def test_a_connection_that_works_is_kept_while_new_connections_hang():
     world = behind(1)
     jobs = world.callers(1, 60, timeout=0.5)
     world["b"].set("dropping")
@@ -84,7 +84,7 @@ def test_the_last_answers_of_a_server_behind_a_proxy_draw_no_resend(wire):
         assert any(job.kinds == ["first", "retry"] for job in jobs)
 
 
-def test_a_lane_to_a_server_that_fails_every_call_is_soon_replaced():
+def test_a_connection_to_a_server_that_fails_every_call_is_soon_replaced():
     world = behind(2)
     world.calls(5)
     world[world.jobs[-1].route[0]].set("raising")
@@ -111,7 +111,7 @@ def test_only_a_declared_balancer_is_hedged():
 
 
 @wires
-def test_a_full_server_is_given_its_pause_on_every_lane(wire):
+def test_a_full_server_is_given_its_pause_on_every_connection(wire):
     world = behind(1, wire=wire)
     world.callers(8, 1)
     world.run(2)
@@ -133,7 +133,7 @@ def test_a_model_that_is_not_there_fails_quickly_and_costs_little(wire, mode, mo
     assert {job.reason for job in jobs} == {Reason.UNKNOWN_MODEL}
     assert max(job.took for job in jobs) < 0.6
     assert len(world["a"].arrivals) - before <= len(jobs) + 30 * one_address.PLAIN[1], (
-        "each lane is asked once a second"
+        "each connection is asked once a second"
     )
 
 
@@ -168,7 +168,7 @@ def test_sequences_and_loaded_models_keep_their_connection(wire):
     assert len(shares(jobs)) == 1
 
 
-def test_home_moves_on_once_it_holds_nothing():
+def test_the_dedicated_connection_moves_on_once_it_holds_nothing():
     world = behind(3)
     jobs = []
     for sequence in range(100):
@@ -179,13 +179,13 @@ def test_home_moves_on_once_it_holds_nothing():
 
 def test_over_http_each_open_sequence_has_a_socket_of_its_own():
     world = behind(3, wire=HTTP)
-    seats = [step(world, sequence, start=True).sent[0].route.socket for sequence in (1, 2, 3)]
+    sockets = [step(world, sequence, start=True).sent[0].route.socket for sequence in (1, 2, 3)]
     step(world, 2, end=True)
     world.run(1)
-    assert seats == [1, 2, 3] and step(world, 4, start=True).sent[0].route.socket == 2
+    assert sockets == [1, 2, 3] and step(world, 4, start=True).sent[0].route.socket == 2
 
 
-def test_over_http_a_declared_balancers_home_takes_one_call_at_a_time():
+def test_over_http_a_declared_balancers_dedicated_connection_takes_one_call_at_a_time():
     world = behind(3, wire=HTTP, front=Front.BALANCER)
     world.triton.add_model("m", "load")
     jobs = [world.start() for _ in range(5)]
@@ -221,7 +221,7 @@ def test_a_name_may_have_one_address_and_then_several():
     assert not failed(jobs) and set(shares(jobs)) == {"a", "b", "c"} and sequence[-1].total == 5
 
 
-def test_a_lane_that_was_being_replaced_when_calls_paused_is_looked_after():
+def test_a_connection_that_was_being_replaced_when_calls_paused_is_looked_after():
     world = World(1, front=Front.POSSIBLE)
     answer = world["a"].probe
     world["a"].probe = lambda probe: (0.5, answer(probe)[1])
@@ -229,5 +229,5 @@ def test_a_lane_that_was_being_replaced_when_calls_paused_is_looked_after():
     for _ in range(300):  # some renewal begins just before the ticks stop
         world.call()
         world.run(world.random.uniform(7, 9))
-        assert all(lane.route in membership.connections for lane in membership.members)
+        assert all(each.route in membership.connections for each in membership.members)
     world.assert_at_rest()

@@ -90,6 +90,7 @@ def test_invariants_hold_under_random_faults(seed):
     for model in world.cluster.models.values():
         assert 0 <= model.retries.tokens <= budget.CAPACITY
         assert -2 * budget.CAPACITY <= model.hedges.tokens <= budget.CAPACITY
+        assert -2 * budget.CAPACITY <= model.copies.tokens <= budget.CAPACITY
 
 
 @pytest.mark.parametrize("seed", range(40))

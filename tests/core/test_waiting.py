@@ -1,5 +1,7 @@
 """Outages, probes and lookups."""
 
+from dataclasses import replace
+
 import pytest
 
 from resilient_infer import Outcome, Policy, Reason
@@ -7,7 +9,7 @@ from resilient_infer._core.one_address import Front
 from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult
 from resilient_infer.events import Waiting
 
-from .world import HTTP, NO, World, failed, shares
+from .world import HTTP, NO, REFUSAL, World, failed, shares
 
 CHECK = CallSpec(Kind.CHECK, "m")
 
@@ -259,3 +261,48 @@ def test_an_earlier_wait_does_not_shorten_a_later_one():
     world.after(26, world.set_all, "down")
     world.after(28, world.set_all, "up")
     assert world.call(duration=lambda _: 30).reason is None
+
+
+def told_to_stay_away(monkeypatch, mode, **options):
+    monkeypatch.setitem(REFUSAL, mode, replace(REFUSAL[mode], retry_after=15))
+    world = World(1, dns=True, **options)
+    world.calls(3)
+    world["a"].set(mode)
+    return world
+
+
+@pytest.mark.parametrize("mode", ["full", "loading"])
+def test_a_call_that_waits_out_a_pause_goes_to_a_replica_that_is_added(monkeypatch, mode):
+    world = told_to_stay_away(monkeypatch, mode)
+    jobs = [world.start() for _ in range(3)]
+    world.after(1.5, setattr, world, "listed", ["a", "b"])
+    world.run(3.5)
+    assert not failed(jobs)
+
+
+def test_calls_that_wait_out_a_pause_count_as_waiters(monkeypatch):
+    world = told_to_stay_away(monkeypatch, "full", policy=Policy(max_waiters=5))
+    jobs = [world.start() for _ in range(8)]
+    world.run(1)
+    assert [job.reason for job in jobs if job.ended] == [Reason.TOO_MANY_WAITERS] * 3
+
+
+@pytest.mark.parametrize("spec", [None, CHECK])
+def test_after_an_idle_hour_no_call_goes_to_a_stale_address(spec):
+    world = World(1, dns=True)
+    world.call()
+    world.run(3600)
+    world.listed = ["b"]
+    jobs = [world.start(spec=spec) for _ in range(5)]
+    world.run(0.1)
+    assert not failed(jobs) and [job.route for job in jobs] == [["b"]] * 5
+
+
+@pytest.mark.parametrize(("timeout", "within"), [(None, 1.1), (0.2, 0.15)])
+def test_a_lookup_that_hangs_after_an_idle_hour_fails_no_call(timeout, within):
+    world = World(1, dns=True)
+    world.call()
+    world.run(3600)
+    world.cluster.looked_up = lambda *_: None
+    job = world.call(timeout=timeout)
+    assert (job.reason, job.took < within) == (None, True)

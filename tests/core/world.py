@@ -90,7 +90,7 @@ class SimServer:
         self.running[attempt] = job
         self.most_running = max(self.most_running, len(self.running))
         self.world.after(NETWORK, self._serve, attempt, job)
-        self.world.after(0, job.written, attempt)
+        self.world.after(job.upload, job.written, attempt)
 
     def _serve(self, attempt, job):
         if attempt not in self.running:
@@ -162,7 +162,7 @@ class Job:
     def __init__(self, world, spec, policy, timeout, can_block, **traits):
         self.world, self.spec = world, spec
         self.bad = self.poison = self.raises = self.duration = self.total = self.then = None
-        self.value = 1
+        self.value, self.upload = 1, 0
         vars(self).update(traits)
         self.began, self.ended = world.now, None
         self.deadline = inf if timeout is None else world.now + timeout

@@ -27,7 +27,6 @@ _REGISTERING = Verdict(
 
 class TritonCall(RoutedCall):
     spec: TritonSpec
-    follows: Any = None  # the driver of an unanswered step, which this one must be behind on the wire
     _has_affinity = _has_own_limit = True
 
     def __init__(self, state: TritonState, spec: TritonSpec, policy: Policy, deadline: float, now: float) -> None:
@@ -37,6 +36,10 @@ class TritonCall(RoutedCall):
     @property
     def may_copy(self) -> bool:
         return super().may_copy and self._tied() is None
+
+    def take_predecessor(self) -> Any:
+        """The driver of an unanswered step that the attempt just made must be behind on the wire, if any."""
+        return None
 
     # Where it may go
 
@@ -89,7 +92,7 @@ class TritonCall(RoutedCall):
 
     def _send(self, candidate: Candidate, kind: AttemptKind, now: float) -> Attempt:
         if self.spec.stream is not None:
-            self.spec.stream.route = candidate.connection.route
+            self.spec.stream.move_to(candidate.connection.route)
         return super()._send(candidate, kind, now)
 
     # What its replies mean, given what this process has done to the server

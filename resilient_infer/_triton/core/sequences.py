@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..._core import admission
 from ..._core.effects import Wake
 from ..._core.endpoints import Attempt, Candidate
@@ -31,11 +33,16 @@ class SequenceCall(TritonCall):
         self._order: dict[Candidate, int] = {}
         self._placed_at: float | None = None
         self._after_gap = False
+        self._predecessor: Any = None
         self._ahead: SequenceCall | None = pin.last
         self._behind: SequenceCall | None = None
         if self._ahead is not None:
             self._ahead._behind = self
         pin.set_last(self)
+
+    def take_predecessor(self) -> Any:
+        predecessor, self._predecessor = self._predecessor, None  # or each step would keep all earlier ones alive
+        return predecessor
 
     def placed(self, attempt: Attempt, now: float) -> None:
         """The attempt has taken its place on a stream, so the next step may follow it."""
@@ -103,7 +110,7 @@ class SequenceCall(TritonCall):
         self._pin.sent_to(candidate.connection.route.address)
         if self._step.start:
             self._pin.confirm()
-        self.follows = None if self._ahead is None else self._ahead.owner
+        self._predecessor = None if self._ahead is None else self._ahead.owner
         return super()._send(candidate, kind, now)
 
     def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:

@@ -35,6 +35,9 @@ class StreamPin:
 
     route: Route | None = None
 
+    def move_to(self, route: Route | None) -> None:
+        self.route = route
+
 
 @dataclass(frozen=True, slots=True)
 class SequenceStep:
