@@ -25,7 +25,7 @@ _SIGNS_OF_CHANGE = (NOT_CONNECTED, BROKEN, "415", "422")
 class NativeTransport:
     def __init__(self, inner: Transport, wire: Wire, keys: Keys | None) -> None:
         self.inner, self.wire, self.keys = inner, wire, keys
-        self.writes_hold_caller = inner.writes_hold_caller
+        self.writes_hold_caller, self.cancels_on_own_socket = inner.writes_hold_caller, inner.cancels_on_own_socket
         self.dialects = Dialects()
 
     @property

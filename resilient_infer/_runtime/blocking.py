@@ -19,11 +19,13 @@ BRIEF_IN_LINE = 0.2
 def should_block(call: Call, attempt: Attempt) -> bool:
     if attempt.spared_for or len(call.live) > 1:
         return False  # the caller must be able to leave while this attempt runs on
-    if not call.may_copy:
-        return True
+    return not call.may_copy or (not call.history and is_brief(attempt))
+
+
+def is_brief(attempt: Attempt) -> bool:
     latency = attempt.latency
-    if latency is None or latency.usual is None or attempt.is_trial or call.history:
+    if latency is None or latency.usual is None or attempt.is_trial:
         return False
     scale = 1 + attempt.ahead // 4
-    is_brief = latency.usual < BRIEF * scale and latency.usual < BRIEF_IN_LINE
-    return is_brief and latency.hedge_saving < COST_OF_STAYING_FREE * scale
+    is_quick = latency.usual < BRIEF * scale and latency.usual < BRIEF_IN_LINE
+    return is_quick and latency.hedge_saving < COST_OF_STAYING_FREE * scale

@@ -17,7 +17,7 @@ from .._core.terms import Ending
 from .._threads import elastic_pool
 from .._transport.base import Cancel, Connection, Headers, Reply, Sent
 from .._transport.streamed import Streamed
-from .blocking import should_block
+from .blocking import is_brief, should_block
 from .body import Body
 from .pool import Slot
 from .request import time_until
@@ -42,9 +42,7 @@ class ThreadDriver(CallRunner):
                     if call.ending is None:
                         with contextlib.suppress(queue.Empty):
                             _signals.take(self._wakes, time_until(call.wake_at))
-                elif attempt.is_sending and self._may_need_freeing():
-                    self.send(attempt)
-                elif self._may_block and should_block(call, attempt):
+                elif self._may_block and should_block(call, attempt) and self._can_be_freed(attempt):
                     self._blocked_in = attempt
                     self._exchange(attempt)
                 else:
@@ -58,9 +56,17 @@ class ThreadDriver(CallRunner):
         finally:
             self.close()
 
-    def _may_need_freeing(self) -> bool:
-        """Whether a copy or the deadline could end the call while its caller is held in a write."""
-        return self.runtime.transport.writes_hold_caller and (self.call.may_copy or self._deadline < inf)
+    def _can_be_freed(self, attempt: Attempt) -> bool:
+        """Whether the transport could let go of a thread that waits inside this attempt, once its call has ended."""
+        runtime, transport = self.runtime, self.runtime.transport
+        if attempt.is_sending and transport.writes_hold_caller and (self.call.may_copy or self._deadline < inf):
+            return False
+        if not transport.cancels_on_own_socket:
+            return True
+        if self.call.may_copy:  # one more socket will do, but behind a balancer it would lead to another server
+            return attempt.ahead == 0 and runtime.cluster.membership.dedicated is None
+        # Closing the client then ends the attempt by closing the connection, which other clients would keep open.
+        return len(runtime.clients) == 1 or is_brief(attempt)
 
     def start(self, done: Callable[[Ending], object]) -> None:
         self._stepping = threading.Lock()
@@ -120,24 +126,28 @@ class ThreadDriver(CallRunner):
                 done = partial(self._report_started, attempt, slot)
                 keep_handle(attempt, slot.connection.start(message, headers, limit, done, sent))
                 return
-            elif self.body is None:
-                reply = slot.connection.call(message, headers, limit, partial(keep_handle, attempt), sent)
-            else:
+            elif self.body is not None:
                 reply = self._read(self.body, attempt, slot.connection, headers, sent)
+            elif self.runtime.transport.cancels_on_own_socket and not self.call.may_copy:
+                # It may depend on state at the end of the connection's socket, so it stays there.
+                keep_handle(attempt, partial(pool.release, attempt, slot, replace=True))
+                reply = slot.connection.call(message, headers, limit, None, sent)
+            else:
+                reply = slot.connection.call(message, headers, limit, partial(keep_handle, attempt), sent)
         except Exception as error:
-            self._release_after_error(attempt, slot, is_torn=slot is not None and slot.connection.is_torn)
+            self._release_after_error(attempt, slot, lacks_handle=False)
             reply = Reply("", raised=error)
         except BaseException:  # Ctrl-C
             if wait or attempt.handle is None:
-                self._release_after_error(attempt, slot, is_torn=not wait)
+                self._release_after_error(attempt, slot, lacks_handle=not wait)
             raise
         self.report(attempt, reply, slot)
 
-    def _release_after_error(self, attempt: Attempt, slot: Slot[Any] | None, *, is_torn: bool) -> None:
-        """`is_torn` if the request may be under way without a handle, so that only closing its connection ends it."""
+    def _release_after_error(self, attempt: Attempt, slot: Slot[Any] | None, *, lacks_handle: bool) -> None:
+        """A request that has got under way without a handle can be ended only by closing its connection."""
         self.runtime.started.pop(attempt, None)
         if slot is not None:
-            slot.pool.release(attempt, slot, replace=is_torn)
+            slot.pool.release(attempt, slot, replace=lacks_handle or slot.connection.is_torn)
 
     def _report_started(self, attempt: Attempt, slot: Slot[Any], reply: Reply) -> None:
         self.runtime.started.pop(attempt, None)

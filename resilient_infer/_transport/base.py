@@ -106,6 +106,8 @@ class Transport(Protocol):
     wire: Wire
     # Whether a blocking call outlasts its timeout and a cancel for as long as a frozen server holds up its write.
     writes_hold_caller: bool
+    # Whether a blocking call that is given `offer` leaves the socket that all other calls of its connection share.
+    cancels_on_own_socket: bool
 
     @property
     def identity(self) -> Hashable:

@@ -61,6 +61,7 @@ class GrpcTransport:
             if not any(name in options for name in _NAME_OPTIONS):
                 self._options["grpc.default_authority"] = authority
         self._security = security
+        self.cancels_on_own_socket = security is not None  # grpcio takes no two secure channels for equal
         self._certificates = follow_files(security) if isinstance(security, TlsFiles) else None
 
     @property
@@ -81,7 +82,7 @@ class GrpcTransport:
         return Reply("UNAVAILABLE", message=message)
 
     def _opener(self, api: Any, address: str) -> tuple[Callable[[], Any], ChannelTls | None]:
-        """A function that opens channels, all of which share one socket."""
+        """A function that opens channels, which share one socket unless they are secure."""
         options = [*self._options.items(), (_CONNECTION, next(_connection_numbers))]
         if self._security is None:
             return partial(api.insecure_channel, address, options=options), None

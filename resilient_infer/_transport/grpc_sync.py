@@ -1,14 +1,14 @@
 """A gRPC connection for threads.
 
-grpcio's blocking call costs half the CPU of its `future`, but only closing its channel can end it early. So each
-blocking call borrows a channel that it has to itself. All the channels of a connection share one socket.
+grpcio's blocking call costs half the CPU of its `future`, but only closing its channel can end it early. So a
+blocking call that may have to be ended borrows a channel that it has to itself. Without TLS, all the channels of a
+connection share one socket.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
 from math import inf
@@ -70,7 +70,7 @@ class GrpcConnection:
 
     def __init__(self, open_channel: Callable[[], Any], tls: ChannelTls | None, address: str) -> None:
         self._open_channel, self._tls, self._address = open_channel, tls, address
-        self._shared = _Channel(open_channel())  # for the calls that can be cancelled one by one
+        self._shared = _Channel(open_channel())  # for every call that borrows none
         self._spares: list[_Channel] = []
         self.channel = self._shared.channel
 
@@ -84,14 +84,20 @@ class GrpcConnection:
     ) -> Reply:
         if isinstance(message, Streamed):
             return self._read(message, headers, offer, sent)
+        if offer is None:
+            try:
+                reply = self._shared.call(message, headers, timeout, sent)
+            except BaseException as error:
+                self.is_torn |= grpc_interrupts.recover(error)
+                raise
+            return reply if reply.status == "OK" else self.explained(reply, timeout)
         try:
             channel = self._spares.pop()
         except IndexError:
             channel = _Channel(self._open_channel())
         loan = [channel]  # `pop` is atomic, so the channel is either given back or closed, and never both
         try:
-            if offer is not None:
-                offer(partial(self._end_loan, loan))
+            offer(partial(self._end_loan, loan))
             reply = channel.call(message, headers, timeout, sent) if loan else Reply("CANCELLED", message=_CLOSED)
             return reply if reply.status == "OK" else self.explained(reply, timeout, channel)
         except BaseException as error:
@@ -124,44 +130,30 @@ class GrpcConnection:
         done: Callable[[Reply], None],
         sent: Sent | None = None,
     ) -> Cancel:
-        if sent is not None and message.compression:  # the `future` of a client's stream ignores `compression`
-            return self._start_on_thread(message, headers, timeout, done, sent)
-        request: object
+        options = timeout, headers, message.credentials, None, message.compression
         try:
             if sent is None:
-                method, request = self._shared.unary(message.method), message.body
-            else:
-                method, request = self.channel.stream_unary(message.method), upload(message.body, sent)
-            future = method.future(request, timeout, headers, message.credentials, compression=message.compression)
-            future.add_done_callback(partial(self._finish if sent is None else self._finish_upload, timeout, done))
+                call = self._shared.unary(message.method).future(message.body, *options)
+                call.add_done_callback(partial(self._finish, timeout, done))
+            else:  # a two-way stream, since the `future` of a client's stream ignores `compression`
+                call = self.channel.stream_stream(message.method)(upload(message.body, sent), *options)
+                elastic_pool.run(lambda: done(self._read_one(call, timeout)))
         except BaseException as error:
             _hide_metadata(error)
             self.is_torn |= grpc_interrupts.recover(error)
             raise
-        cancel: Cancel = future.cancel
+        cancel: Cancel = call.cancel
         return cancel
 
-    def _start_on_thread(
-        self, message: GrpcMessage, headers: Headers, timeout: float | None, done: Callable[[Reply], None], sent: Sent
-    ) -> Cancel:
-        cancel: Future[Cancel] = Future()
-
-        def run() -> None:
-            try:
-                reply = self.call(message, headers, timeout, cancel.set_result, sent)
-            except Exception as error:
-                reply = Reply("", raised=error)
-            done(reply)
-
-        elastic_pool.run(run)
-        return lambda: cancel.add_done_callback(lambda offered: offered.result()())
-
-    def _finish_upload(self, timeout: float | None, done: Callable[[Reply], None], future: Any) -> None:
-        """The headers of a client's stream may come after its status, and by the very thread that calls this."""
+    def _read_one(self, call: Any, timeout: float | None) -> Reply:
         try:
-            elastic_pool.run(partial(self._finish, timeout, done, future))
-        except RuntimeError as error:  # no thread to be had
-            done(Reply("", raised=error))
+            bodies = list(call)
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # the error is the call, which this frame holds
+            return self.explained(failure(error), timeout)
+        if len(bodies) != 1:
+            return Reply("INTERNAL", message=f"the server sent {len(bodies)} responses to a unary call")
+        return Reply("OK", bodies[0], headers=call.initial_metadata(), trailers=call.trailing_metadata())
 
     def _finish(self, timeout: float | None, done: Callable[[Reply], None], future: Any) -> None:
         reply = _reply_of(future)

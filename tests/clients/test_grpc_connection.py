@@ -5,6 +5,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -15,11 +16,12 @@ from resilient_infer import Outcome, Reason
 from resilient_infer._core.terms import Route
 from resilient_infer._protocols import grpc_status
 from resilient_infer._runtime import registry
-from resilient_infer._transport.grpc import GrpcMessage, GrpcTransport
+from resilient_infer._transport.grpc import GrpcMessage, GrpcTransport, TlsFiles
 from resilient_infer.testing import Fleet
 
 from ..native.wire import raw_grpc, refusing
 from ..safety import kinds
+from ..support.certificates import Authority
 from ..support.native_clients import background_loop
 from ..support.waiting import PATIENCE, wait_until
 
@@ -158,3 +160,33 @@ def test_ending_a_blocked_call_leaves_the_socket_and_the_other_calls_alone():
                 assert call(b"").status == "OK"
             assert len(set(peers)) == 2, "another connection has a socket of its own"
         released.set()
+
+
+@pytest.mark.parametrize("has_tls", [False, True], ids=["plain", "TLS"])
+def test_every_way_to_call_uses_the_one_socket(has_tls, tmp_path):
+    """Behind a balancer, another socket could lead to a server without the caller's sequences."""
+
+    class Handler(grpc.GenericRpcHandler):
+        def service(self, details):
+            return grpc.unary_unary_rpc_method_handler(lambda _, context: (together.wait(), context.peer().encode())[1])
+
+    authority, together = Authority(tmp_path, "ca"), threading.Barrier(4, timeout=PATIENCE)
+    certificate, key = (Path(each).read_bytes() for each in authority.issue("localhost"))
+    transport = GrpcTransport({}, TlsFiles(authority.path, None, None) if has_tls else None, None)
+    message, started = GrpcMessage("/any/Peer", b""), queue.SimpleQueue()
+    offer = None if transport.cancels_on_own_socket else id
+    with ThreadPoolExecutor(8) as threads:
+        server = grpc.server(threads, [Handler()], options=[("grpc.so_reuseport", 0)])
+        if has_tls:
+            port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)]))
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            with contextlib.closing(transport.connect(Route(f"localhost:{port}"))) as connection:
+                connection.start(message, (), PATIENCE, started.put)
+                replies = list(threads.map(lambda _: connection.call(message, (), PATIENCE, offer), range(3)))
+                replies.append(started.get(timeout=PATIENCE))
+        finally:
+            server.stop(0).wait()
+    assert len({reply.body for reply in replies}) == 1 and {reply.status for reply in replies} == {"OK"}
