@@ -24,6 +24,9 @@ from .terms import Listing, ProbeResult, Scope, Verdict, Wire
 from .waiting import Waiters
 
 TICK = 0.1  # small beside the probe timeout, which dominates how soon trouble is noticed
+# A driver need not keep a timer for a hedge, since a tick wakes a call that has stalled. That comes this late so that a
+# dead worker's error, which takes a second, arrives first and ejects it.
+REMIND_AFTER = 1.5
 MAX_MODELS = 20_000  # twice what the largest model meshes serve; beyond it, idle models are forgotten
 
 
@@ -169,7 +172,9 @@ class Cluster:
             if (call := attempt.call) is None or attempt.is_committed:
                 continue
             is_stuck = lateness.is_stuck(attempt, now)
-            is_overdue = attempt.resendable and call.wake_at <= now and now >= lateness.stalls_at(attempt)
+            is_overdue = (
+                attempt.resendable and call.wake_at + REMIND_AFTER <= now and now >= lateness.stalls_at(attempt)
+            )
             if is_overdue or is_stuck is not attempt.is_stuck:
                 attempt.mark_stuck(is_stuck)
                 self.effects.append(Wake(call))

@@ -22,6 +22,7 @@ from .breaker import Cause
 from .cluster import Cluster
 from .endpoints import Attempt, Backend, Candidate, Connection, Endpoint, Model
 from .lateness import STALL_LEAST
+from .outliers import STRIKES
 from .terms import Progress, Scope, Verdict
 
 # A request that is lost twice may be what kills the servers. A loss that something else explains does not count, but
@@ -172,9 +173,9 @@ class Retries:
     def _is_explained(self, attempt: Attempt, verdict: Verdict, now: float) -> bool:
         """Whether something other than the request accounts for its loss."""
         if verdict.scope is Scope.MODEL:
-            # The worker was known to be dead already. That is an excuse only while there is a better place to go.
-            has_healthy = any(each.cause is None for each in self._model.candidates)
-            return has_healthy and (attempt.is_trial or attempt in self._stuck) and self._losses == 1
+            # Other requests had found the worker dead. That is an excuse only while there is a better place to go.
+            was_dead = attempt in self._stuck or attempt.candidate.blames >= STRIKES
+            return was_dead and self._losses == 1 and any(each.cause is None for each in self._model.candidates)
         is_unlisted = attempt.route.address not in self._cluster.membership.addresses
         is_announced = verdict.waiting_helps or is_unlisted or _began_to_refuse(attempt, now)
         return is_announced or attempt in self._stuck or _was_idle(attempt, now)

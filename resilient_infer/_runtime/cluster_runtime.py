@@ -54,7 +54,7 @@ class ClusterRuntime:
         self.event_log = EventLog(target.label)
         self.monitor = Monitor(target.label, self)
         self.connections = Connections(transport, self.monitor.close_soon)
-        self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.cluster.probed))
+        self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.triton.probed))
         self.lookups = Lookups(
             target,
             partial(self.decide, self.cluster.snapshot),

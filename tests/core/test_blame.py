@@ -116,11 +116,12 @@ def test_a_loss_on_a_connection_that_was_idle_does_not_count():
     assert lose_again(world, job) is None
 
 
-def test_a_loss_in_a_trial_of_dead_workers_does_not_count():
+def test_a_loss_in_a_trial_of_workers_that_stay_dead_does_not_count():
     world = World(policy=Policy(hedging=False))
     world["a"].set("dead workers")
-    world.calls(3)
-    world.run(1)
+    while len(world["a"].arrivals) < 2:
+        world.call()
+    world.run(2)
     job = world.start()
     assert job.sent[0].is_trial
     assert lose_again(world, job) is None

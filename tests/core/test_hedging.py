@@ -199,6 +199,13 @@ def test_a_brief_call_that_is_only_slow_is_not_cut_off():
     assert job.took == pytest.approx(2, abs=0.01) and not any(each.cancellations for each in world.servers.values())
 
 
+def test_a_brief_call_hears_of_a_dead_worker_before_it_is_copied():
+    world = warmed(latency=0.001)
+    world["a"].set("dead workers")
+    assert not failed(world.calls(3, can_block=True))
+    assert "m" in world.status("a").models_out and not world["a"].cancellations
+
+
 def test_brief_calls_are_left_alone_when_every_replica_stalls():
     world = World(2, latency=0.004)
     jobs = world.callers(8, 1, can_block=True)

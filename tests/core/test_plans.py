@@ -86,6 +86,19 @@ def test_a_load_that_keeps_killing_a_replica_is_given_up():
     assert not world.triton.is_restoring(connection)
 
 
+def test_a_model_that_is_about_to_be_restored_is_waited_for_though_probes_find_it_missing():
+    world = World(1)
+    run(load(world), answering())
+    world["a"].set("missing")
+    job = world.start(policy=Policy(idempotent=False))
+    world.run(10)
+    assert (job.ended, len(job.sent)) == (None, 1)
+    world["a"].set("up")
+    run(plans.restore(world.triton, world.cluster.membership.connection("a"), lambda: world.now), answering())
+    world.run(0.2)
+    assert job.reason is None
+
+
 def sent_to_b(world, operation):
     """The spec of the request that a plan makes of "b"."""
     specs = []

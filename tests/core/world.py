@@ -342,7 +342,7 @@ class World:
                 self._tick_at(self.now)
             elif isinstance(effect, effects.Probe):
                 delay, result = self.connect(effect.connection.route, fresh=effect.is_fresh).probe(effect)
-                self.after(delay, self._now, self.cluster.probed, effect, result)
+                self.after(delay, self._now, self.triton.probed, effect, result)
             elif isinstance(effect, effects.LookUp):
                 self.lookups += 1
                 listing = Listing(None if self.listed is None else tuple(self.listed), is_doubtful=True)

@@ -106,8 +106,6 @@ class TritonCall(RoutedCall):
                 return _RELOADING
             if verdict.outcome is Outcome.NOT_READY and state.is_unloaded(name):
                 return NOT_LOADED
-            if verdict.outcome is Outcome.NOT_READY and state.is_restoring(connection):
-                return verdict  # a probe may have found the model missing before our load began
         return super()._interpret(attempt, verdict, now)
 
     def _ended(self, winner: Attempt | None, now: float) -> None:

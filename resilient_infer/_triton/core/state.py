@@ -7,13 +7,13 @@ set them up are kept, and replayed by `plans.restore`. This runs under the clust
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from ..._core.cluster import Cluster
-from ..._core.effects import StartTicks
+from ..._core.effects import Probe, StartTicks
 from ..._core.endpoints import Connection, Endpoint
-from ..._core.terms import Finding
+from ..._core.terms import Finding, ProbeResult
 from ..._records import Outcome
 from .pins import Pins
 from .terms import Operation
@@ -92,6 +92,12 @@ class TritonState:
         for connection in due:
             self.backlogs[connection].next_try = inf
         return due
+
+    def probed(self, probe: Probe, result: ProbeResult | None, now: float) -> None:
+        """Passes a probe's result on to the cluster. A model that we are about to load again is not missing."""
+        if result is not None and result.finding is Finding.MISSING and self.is_restoring(probe.connection):
+            result = replace(result, finding=Finding.NOT_READY)
+        self.cluster.probed(probe, result, now)
 
     # Models
 
