@@ -78,11 +78,16 @@ def test_a_request_is_sent_once_the_server_has_taken_it_and_before_it_answers(co
 
 
 def test_a_request_that_is_watched_is_still_compressed(connect):
-    """The server refuses more than 4 MB, in other words if it finds that out by inflating."""
-    message = replace(inference(8 << 20), compression=grpc.Compression.Gzip)
-    with raw_grpc(ModelInfer=lambda *_: [b""]) as address:
-        send = connect(address)
-        assert outcome(send, message, sent=list) == outcome(send, message) != outcome(send, inference(8 << 20))
+    """Only compressed does it fit into what a frozen server takes."""
+    message, sent = replace(inference(LARGE), compression=grpc.Compression.Gzip), threading.Event()
+    with Fleet(1) as fleet, ThreadPoolExecutor(1) as elsewhere:
+        send = connect(fleet[0].address)
+        send(inference(1))
+        fleet[0].freeze()
+        reply = elsewhere.submit(send, message, sent=sent.set)
+        was_sent = sent.wait(PATIENCE)
+        fleet[0].recover()
+        assert was_sent and reply.result(PATIENCE).status == "OK"
 
 
 def outcome(send, *args, **options):
