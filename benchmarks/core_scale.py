@@ -79,7 +79,7 @@ def _outage(waiting):
         world.run(5)
         assert len(world.cluster.waiters.calls) == waiting, "not every call is waiting"
         world.set_all("up")
-        world.run(300, until=lambda: not world.cluster.calls)
+        world.run(300, until=lambda: not world.cluster.usage.calls)
     return _per_call(steps, jobs)
 
 

@@ -14,7 +14,7 @@ from collections import deque
 from math import exp, inf, log, sqrt
 
 from .latency import SETTLED
-from .limiter import Sample, Signal
+from .limiter import Drop
 
 RUN = 4  # setbacks in a row before there is a limit; one less if the queue was seen to grow
 CHANCE = 1e-5  # a model that often misses needs a longer run: one that is this unlikely
@@ -63,15 +63,12 @@ class AdaptiveLimit:
     def time_needed(self) -> float:
         return MARGIN * self._expected()
 
-    def record(self, sample: Sample, now: float) -> None:
-        if sample.signal is Signal.ANSWERED:
-            self._answered(sample, now)
-        elif sample.signal is Signal.MISSED:
-            self._missed_deadline(sample, now)
-        else:
-            self._refusals += sample.signal is Signal.REFUSED
-            if sample.signal is Signal.FULL or now < self.active_until or self._refusals >= RUN:
-                self._filled(sample.in_flight, now)
+    def dropped(self, drop: Drop, sent_at: float, waited: float, quickest: float, in_flight: int, now: float) -> None:
+        self._refusals += drop is Drop.REFUSED
+        if drop is Drop.MISSED:
+            self._missed_deadline(sent_at, max(waited, 1e-6), quickest, in_flight, now)
+        elif drop is Drop.FULL or now < self.active_until or self._refusals >= RUN:
+            self._filled(in_flight, now)
 
     def reset(self) -> None:
         self.active_until = self._next_at = -inf
@@ -84,9 +81,8 @@ class AdaptiveLimit:
         """How long a call sent now is likely to take."""
         return sum(self._recent) / len(self._recent) if self._recent else 0.0
 
-    def _answered(self, sample: Sample, now: float) -> None:
-        recent, duration = self._recent, (now - sample.sent_at) or 1e-6
-        deadline, quickest = sample.deadline, sample.quickest
+    def answered(self, duration: float, quickest: float, in_flight: int, deadline: float | None, now: float) -> None:
+        recent, duration = self._recent, duration or 1e-6
         if recent and self._missed:
             self._noise += (abs(log(duration / recent[-1])) - self._noise) / 8
         recent.append(duration)
@@ -97,7 +93,7 @@ class AdaptiveLimit:
         self._misses = self._refusals = 0
         self._in_time += 1
         self._missed -= self._missed / MEMORY
-        if now >= self.active_until or 2 * (sample.in_flight + 1) <= self._size:
+        if now >= self.active_until or 2 * (in_flight + 1) <= self._size:
             return
         if self._is_patient(deadline - now):
             return  # or patient calls would keep up a limit whose aim they need not meet, and perhaps cannot
@@ -114,8 +110,7 @@ class AdaptiveLimit:
                 return
         self._hold(now)
 
-    def _missed_deadline(self, sample: Sample, now: float) -> None:
-        allowed, quickest = max(now - sample.began, 1e-6), sample.quickest
+    def _missed_deadline(self, sent_at: float, allowed: float, quickest: float, in_flight: int, now: float) -> None:
         if allowed <= quickest and self._in_time >= SETTLED:
             return  # an idle server would have missed it too
         self._misses += 1
@@ -126,9 +121,9 @@ class AdaptiveLimit:
             if not self._is_overloaded(allowed, quickest):
                 return
             self._size, self._aim, self._cut_at = inf, AIM, -inf
-        if sample.sent_at >= self._cut_at:  # an earlier attempt says nothing about the limit as it is now
+        if sent_at >= self._cut_at:  # an earlier attempt says nothing about the limit as it is now
             cut = FIRST_CUT if self._size == inf else CUT
-            self._size = max(LEAST, cut * min(self._size, sample.in_flight + 1))
+            self._size = max(LEAST, cut * min(self._size, in_flight + 1))
             self._allowed, self._cut_at = allowed, now
             self._aim, self._steered_from = max(AIM, self._aim - TIGHTEN), (0.0, 0.0)
         self._hold(now)

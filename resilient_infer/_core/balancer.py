@@ -121,11 +121,11 @@ def _keeps_affinity(candidate: Candidate, is_first: bool, now: float) -> bool:
 def _cost(candidate: Candidate, now: float) -> float:
     model, connection, weight = candidate.model, candidate.connection, 1.0
     if candidate.slowness.delay > CLEARLY_SLOWER * model.typical_delay:
-        weight = candidate.slowness.weight(model.typical_delay, model.typical_pace, model.rounds.count)
+        weight = candidate.slowness.weight(model.typical_delay, model.typical_pace, model.usage.rounds)
     if candidate.attempts:
         weight = max(weight, lateness.overdue(candidate, now))
     if candidate.errors.count > ERRORS_FORGIVEN:
-        weight = max(weight, candidate.errors.weight(model.rounds.count))
+        weight = max(weight, candidate.errors.weight(model.usage.rounds))
     if connection.errors.count > ERRORS_FORGIVEN:
-        weight = max(weight, connection.errors.weight(model.cluster_rounds.count))
+        weight = max(weight, connection.errors.weight(model.cluster_usage.rounds))
     return (len(connection.attempts) + 1) * weight

@@ -18,8 +18,8 @@ from ..policy import Policy
 from .cluster import Cluster
 from .endpoints import Attempt, Candidate
 from .events import CallFailed, Resent
-from .limiter import Signal
-from .terms import CallSpec, Ending, Kind, Route, Verdict
+from .limiter import Drop
+from .terms import CallSpec, Ending, Kind, Verdict
 
 MAX_HISTORY = 64  # a long wait makes a free attempt every second or so; the first and last halves are kept
 
@@ -31,10 +31,13 @@ class Call(ABC):
     def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, now: float) -> None:
         self.cluster, self.spec, self.policy = cluster, spec, policy
         self.began, self.deadline, self.wake_at = now, deadline, deadline
-        self.model = cluster.call_began(spec.model, spec.version, now)
+        self.model = cluster.models.get((spec.model, spec.version)) or cluster.add_model(spec.model, spec.version)
+        latency = self.model.call_began(spec.size)
+        if not cluster.is_ticking:
+            cluster.resume(now)
         self.live: list[Attempt] = []
         self.history: list[AttemptRecord] = []  # of the attempts that failed
-        self.latency = self.model.latency(spec.size) if spec.kind is Kind.INFER else None
+        self.latency = latency if spec.kind is Kind.INFER else None
         self.runs_model = spec.kind is Kind.INFER or spec.kind is Kind.STREAM
         if self.runs_model:
             self.resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
@@ -99,15 +102,12 @@ class Call(ABC):
     def _candidates(self) -> Sequence[Candidate]:
         return self.model.candidates_on(self.cluster.membership.members)
 
-    def _route(self, candidate: Candidate, now: float) -> Route:
-        return self.cluster.membership.route_for(candidate.connection, self.spec.kind, self.resendable, now)
-
     def _send(self, candidate: Candidate, kind: AttemptKind, now: float) -> Attempt:
         cluster, wire = self.cluster, self.cluster.wire
         attempt = Attempt(
             self,
             candidate,
-            self._route(candidate, now),
+            cluster.membership.route_for(candidate.connection, self.spec.kind, self.resendable, now),
             kind,
             self.latency,
             self.spec.size,
@@ -141,7 +141,7 @@ class Call(ABC):
     def _record(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
         self.live.remove(attempt)
         if outcome is Outcome.DEADLINE:
-            attempt.tell_limiter(Signal.MISSED, self, now)
+            attempt.record_drop(Drop.MISSED, self.began, now)
         if len(self.history) >= MAX_HISTORY:
             del self.history[MAX_HISTORY // 2]
         self.history.append(AttemptRecord(attempt.route.address, attempt.kind, now - attempt.started, outcome))
@@ -179,4 +179,4 @@ class Call(ABC):
         if self.cluster.waiters.calls:
             self.cluster.waiters.leave(self)
         self._ended(winner, now)
-        self.cluster.call_ended(self.model, now, is_answered=winner is not None)
+        self.model.call_ended(now, is_answered=winner is not None)

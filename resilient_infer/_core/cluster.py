@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from math import inf
 from random import Random
 
 from .._records import Outcome, Replica
@@ -12,8 +11,8 @@ from . import lateness
 from .adaptive_limit import AdaptiveLimit
 from .cancellation import Cancellation
 from .effects import Effect, Probe, StartTicks, Wake
-from .endpoints import IDLE_AFTER, MODELS_A_TICK, Attempt, Connection, Model, Rounds
-from .limiter import Limiter, Signal
+from .endpoints import MODELS_A_TICK, Attempt, Connection, Model, Usage
+from .limiter import Limiter
 from .lookups import Lookups
 from .membership import Membership
 from .outages import Outages
@@ -53,28 +52,25 @@ class Cluster:
         self.outages = Outages(target, self.effects)
         self.cancellation = Cancellation(wire, self.waiters, self.effects)
         self.models: OrderedDict[tuple[str, str], Model] = OrderedDict()
-        self.calls = 0
-        self.used_at = -inf
+        self.usage = Usage()
         self.is_ticking = False
-        self._random, self._new_limiter, self._rounds = random, new_limiter, Rounds()
+        self._random, self._new_limiter = random, new_limiter
         membership.set(addresses or ())
 
     # What calls report
 
-    def call_began(self, name: str, version: str, now: float) -> Model:
-        model = self.models.get((name, version)) or self._add_model(name, version)
-        model.call_began()
-        self.calls += 1
-        if not self.is_ticking:
-            self.is_ticking = True
-            self.lookups.resume(now)
-            self.effects.append(StartTicks())
+    def add_model(self, name: str, version: str) -> Model:
+        for _ in range(min(2, len(self.models) + 1 - MAX_MODELS)):  # two, so that it shrinks after all were in use
+            self._forget_an_idle_model()
+        model = Model(name, version, self._random.randrange(1 << 16), self.usage, self._new_limiter)
+        self.models[name, version] = model
         return model
 
-    def call_ended(self, model: Model, now: float, *, is_answered: bool) -> None:
-        model.call_ended(now, is_answered=is_answered)
-        self.calls -= 1
-        self.used_at = now
+    def resume(self, now: float) -> None:
+        """A call is made while no ticks are coming."""
+        self.is_ticking = True
+        self.lookups.resume(now)
+        self.effects.append(StartTicks())
 
     def learn(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         """Draws the lessons of a failure that hold for other calls too."""
@@ -99,17 +95,18 @@ class Cluster:
             if call is None:
                 self.outliers.loser_expired(attempt, now)
             self.cancellation.cut_off(attempt, now)
-        else:
+        elif call is None:
             self.cancellation.finish(attempt)
-        if verdict.outcome is Outcome.SUCCESS:
-            attempt.tell_limiter(Signal.ANSWERED, call, now)
+        else:
+            attempt.finish()
         if call is not None:
             call.attempt_ended(attempt, verdict, reply, now)
         elif attempt.latency is not None and verdict.outcome is Outcome.SUCCESS:
-            self.outliers.succeeded(attempt, now)
+            self.outliers.succeeded(attempt, None, now)
         elif attempt.latency is not None:
             self.learn(attempt, verdict, reply, now)
         if self.waiters.calls:
+            self.waiters.offer_slot()
             self.waiters.wake(model)
 
     def request_sent(self, attempt: Attempt, now: float) -> None:
@@ -145,9 +142,9 @@ class Cluster:
             self.outliers.loser_expired(attempt, now)
             self.cancellation.abort(attempt, now)
         self.membership.close_unused(now)
-        self.is_ticking = self.calls > 0 or now - self.used_at < IDLE_AFTER
+        self.is_ticking = self.usage.is_recent(now)
         if self.is_ticking:
-            self.membership.tick(self.calls, now)
+            self.membership.tick(self.usage.calls, now)
             self.lookups.tick(now, has_waiters=bool(self.waiters.calls))
             self.prober.tick(now)
             for connection in self.membership.connections.values():
@@ -179,18 +176,11 @@ class Cluster:
                 attempt.mark_stuck(is_stuck)
                 self.effects.append(Wake(call))
 
-    def _add_model(self, name: str, version: str) -> Model:
-        for _ in range(min(2, len(self.models) + 1 - MAX_MODELS)):  # two, so that it shrinks after all were in use
-            self._forget_an_idle_model()
-        model = Model(name, version, self._random.randrange(1 << 16), self._rounds, self._new_limiter)
-        self.models[name, version] = model
-        return model
-
     def _forget_an_idle_model(self) -> None:
         for _ in range(min(len(self.models), MODELS_A_TICK)):
             key, model = next(iter(self.models.items()))
             self.models.move_to_end(key)
-            if not model.calls and not any(each.attempts for each in model.candidates):
+            if not model.usage.calls and not any(each.attempts for each in model.candidates):
                 del self.models[key]
                 self.outages.ended(model)
                 for connection in self.membership.connections.values():

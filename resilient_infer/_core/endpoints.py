@@ -20,7 +20,7 @@ from .._records import AttemptKind
 from .breaker import Breaker, Cause
 from .budget import CAPACITY, FIRST_COPIES, Budget
 from .latency import Latency
-from .limiter import Limiter, Sample, Signal
+from .limiter import Drop, Limiter
 from .liveness import Liveness
 from .terms import Finding, Route, Verdict
 from .weights import Errors, Slowness, blend
@@ -87,7 +87,12 @@ class Connection:
 
     def latest_failing(self, now: float) -> list[Candidate]:
         latest = itertools.islice(reversed(self.failing), MODELS_A_TICK)
-        return [each for each in latest if each.model.calls or now - each.model.used_at < IDLE_AFTER]
+        return [each for each in latest if each.model.usage.is_recent(now)]
+
+    def quiet_for(self, now: float) -> float:
+        """For how long it has owed an answer, and given none."""
+        asked_at = min(self.liveness.ignored_since, next((each.started for each in self.attempts), inf))
+        return now - max(asked_at, self.liveness.answered_at)
 
     def set_tier(self, tier: int) -> None:
         self.tier = tier
@@ -109,19 +114,24 @@ class Connection:
         self.endpoint.out.pop(model.label, None)
 
 
-class Rounds:
-    """Counts successful inferences, as the clock by which weights fade."""
+class Usage:
+    """The calls of one model, or of a whole cluster."""
 
-    __slots__ = ("count",)
+    __slots__ = ("calls", "ended_at", "rounds")
 
     def __init__(self) -> None:
-        self.count = 0.0
+        self.calls = 0  # under way
+        self.ended_at = -inf
+        self.rounds = 0.0  # successful inferences for each connection, which is the clock by which weights fade
+
+    def is_recent(self, now: float) -> bool:
+        return self.calls > 0 or now - self.ended_at < IDLE_AFTER
 
 
 class Model:
     """One model and version, across the cluster. Calls that name no model share the one without a name."""
 
-    def __init__(self, name: str, version: str, turn: int, shared: Rounds, new_limiter: Callable[[], Limiter]) -> None:
+    def __init__(self, name: str, version: str, turn: int, shared: Usage, new_limiter: Callable[[], Limiter]) -> None:
         self.name, self.version = name, version
         self.label = f"{name}/{version}" if version else name
         self.new_limiter = new_limiter
@@ -129,35 +139,33 @@ class Model:
         self.retries = Budget(CAPACITY)
         self.copies, self.hedges = Budget(FIRST_COPIES), Budget(CAPACITY)  # `hedging` says which pays for what
         self.candidates: list[Candidate] = []  # on the connections that were members when it was last called
-        self.calls = 0
-        self.used_at = -inf
+        self.usage, self.cluster_usage = Usage(), shared
         self.was_seen = False  # a name that no endpoint has ever had is probably a typo
         self.limited_until = -inf  # on any endpoint
-        self.rounds, self.cluster_rounds = Rounds(), shared
         self.typical_delay = self.typical_pace = 1.0  # of the median candidate
-        self._members: Sequence[Connection] = ()
+        self.members: Sequence[Connection] = ()
         self._latencies: dict[int, Latency] = {}
         self._samples = 0
 
     def candidates_on(self, members: Sequence[Connection]) -> list[Candidate]:
-        if members is not self._members:
-            self._members, self.candidates = members, [each.candidate(self) for each in members]
+        if members is not self.members:
+            self.members, self.candidates = members, [each.candidate(self) for each in members]
         return self.candidates
 
-    def latency(self, size: int) -> Latency:
-        """Requests within a factor of four share a record, so that a large one is not taken for a slow one."""
-        size_class = (size | 1023).bit_length() + 1 >> 1
+    def call_began(self, size: int) -> Latency:
+        """Returns the latency of such calls. Each size has its own, so that a large request is not taken for slow."""
+        self.usage.calls += 1
+        self.cluster_usage.calls += 1
+        size_class = (size | 1023).bit_length() + 1 >> 1  # within a factor of four
         return self._latencies.get(size_class) or self._latencies.setdefault(size_class, Latency())
 
-    def call_began(self) -> None:
-        self.calls += 1
-
     def call_ended(self, now: float, *, is_answered: bool) -> None:
-        self.calls -= 1
+        self.usage.calls -= 1
+        self.cluster_usage.calls -= 1
+        self.usage.ended_at = self.cluster_usage.ended_at = now
         for budget in (self.retries, self.copies, self.hedges) if is_answered else ():
             if budget.tokens < CAPACITY:
                 budget.deposit()
-        self.used_at = now
 
     def _find_typical(self, candidates: Iterable[Candidate]) -> None:
         if measured := [each.slowness for each in candidates if each.slowness.measured_at is not None]:
@@ -216,7 +224,7 @@ class Candidate:
         self.connection.failing.pop(self, None)
 
     def record_error(self) -> None:
-        self.errors.record_error(self.model.rounds.count)
+        self.errors.record_error(self.model.usage.rounds)
         self.mark_failing()
         self.record_against_connection()
 
@@ -225,7 +233,7 @@ class Candidate:
         connection = self.connection
         if connection._last_to_err is not self.model:
             connection._last_to_err = self.model
-            connection.errors.record_error(self.model.cluster_rounds.count)
+            connection.errors.record_error(self.model.cluster_usage.rounds)
 
     def mark_outrun(self) -> None:
         self.is_outrun = True
@@ -245,7 +253,6 @@ class Caller(Protocol):
     """What the rest of the core needs of a `Call`."""
 
     owner: Any
-    began: float
     deadline: float
     wake_at: float
 
@@ -294,11 +301,12 @@ class Attempt:
             connection.has_run_model = True
             connection.backend.running += 1
             candidate.hosted.in_flight += latency is not None
-        if now < connection.liveness.quiet_since:
-            connection.liveness.asked(now)
 
     def spare(self, seconds: float) -> None:
         self.spared_for = seconds
+
+    def keep_to_socket(self, socket: int) -> None:
+        self.route = self.route._replace(socket=socket)
 
     def mark_sent(self, now: float) -> None:
         self.is_sending, self.sent_at = False, now
@@ -311,6 +319,7 @@ class Attempt:
 
     def mark_aborted(self) -> None:
         self.aborted = True
+        self.connection.liveness.ignored(self.started)
 
     def abandon(self) -> None:
         self.call = None
@@ -326,20 +335,23 @@ class Attempt:
             connection.breaker.release(self)
             candidate.breaker.release(self)
 
-    def record_success(self, now: float) -> None:
-        """For an attempt that ran a model."""
+    def record_success(self, deadline: float | None, now: float) -> None:
+        """For an attempt that ran a model. `deadline` is None if nobody waited for it any more."""
         candidate, connection, model = self.candidate, self.connection, self.candidate.model
         candidate.succeeded_at, candidate.blames, candidate.is_outrun = now, 0, False
         share = 1 / (len(model.candidates) or 1)
-        model.rounds.count += share
-        model.cluster_rounds.count += share
+        model.usage.rounds += share
+        model.cluster_usage.rounds += share
         if candidate.errors.count:
-            candidate.errors.record_success(model.rounds.count)
+            candidate.errors.record_success(model.usage.rounds)
         if connection.errors.count or connection.blamed_models:
-            connection.errors.record_success(model.cluster_rounds.count)
+            connection.errors.record_success(model.cluster_usage.rounds)
             connection.blamed_models.clear()
             connection._last_to_err = None
         if self.latency is not None:
+            limiter = candidate.hosted.limiter
+            limiter.answered(now - self.started, self.latency.quickest, candidate.hosted.in_flight, deadline, now)
+            model.limited_until = max(model.limited_until, limiter.active_until)
             self.record_duration(now)
 
     def record_duration(self, now: float) -> None:
@@ -349,15 +361,13 @@ class Attempt:
         hosted = candidate.hosted
         self.latency.record(duration, is_queued=hosted.in_flight > 0 and now < hosted.limiter.active_until)
         endpoint.latency = blend(endpoint.latency or duration, duration)
-        candidate.slowness.record(duration / (self.latency.usual or duration), self.ahead, model.rounds.count)
+        candidate.slowness.record(duration / (self.latency.usual or duration), self.ahead, model.usage.rounds)
         model._samples += 1
         if model._samples % MEDIANS_EVERY == 0:
             model._find_typical(model.candidates)
 
-    def tell_limiter(self, signal: Signal, call: Caller | None, now: float) -> None:
+    def record_drop(self, drop: Drop, call_began: float, now: float) -> None:
         if self.latency is not None:
             hosted, model = self.candidate.hosted, self.candidate.model
-            began, deadline = (self.started, None) if call is None else (call.began, call.deadline)
-            sample = Sample(signal, self.started, hosted.in_flight, self.latency.quickest, began, deadline)
-            hosted.limiter.record(sample, now)
+            hosted.limiter.dropped(drop, self.started, now - call_began, self.latency.quickest, hosted.in_flight, now)
             model.limited_until = max(model.limited_until, hosted.limiter.active_until)

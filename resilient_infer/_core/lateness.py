@@ -83,13 +83,13 @@ def is_quiet(connection: Connection, now: float, *, has_peers: bool) -> bool:
     # thread that manages their models, so a connection that only manages them waits longest.
     if_alone = QUEUE_FACTOR * latency if connection.has_run_model else inf
     patience = latency / 2 if has_peers else if_alone
-    return now - connection.liveness.quiet_since > min(QUIET_MOST, max(QUIET_LEAST, patience))
+    return connection.quiet_for(now) > min(QUIET_MOST, max(QUIET_LEAST, patience))
 
 
 def is_silence_explained(connection: Connection, now: float, *, work_blocks_probes: bool) -> bool:
     """Whether what a connection carries could have held up a probe for this long, if its server is well."""
     quiet_for, attempts, latency = (
-        now - connection.liveness.quiet_since,
+        connection.quiet_for(now),
         connection.attempts,
         connection.endpoint.latency,
     )

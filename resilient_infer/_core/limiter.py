@@ -6,28 +6,20 @@ There is one limiter for each model on each endpoint. `adaptive_limit` has the a
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 
-class Signal(Enum):
-    ANSWERED = auto()
+class Drop(Enum):
+    """A sign of overload."""
+
     MISSED = auto()  # the deadline passed first
     REFUSED = auto()  # the server says that it has too much to do
     FULL = auto()  # like REFUSED, and the server is known to take no more than it has
 
 
-class Sample(NamedTuple):
-    """The end of one inference."""
-
-    signal: Signal
-    sent_at: float
-    in_flight: int  # the inferences that remain there, abandoned ones too
-    quickest: float  # the model's own time for a request of this size, or 0 if that is not known
-    began: float  # when the call was made
-    deadline: float | None  # of the call; None if nobody waited for this attempt any more
-
-
 class Limiter(Protocol):
+    """`in_flight` counts abandoned inferences too. `quickest` is the model's own time, or 0 if that is not known."""
+
     @property
     def active_until(self) -> float:
         """From this time on it holds back nothing, and is not asked."""
@@ -38,7 +30,11 @@ class Limiter(Protocol):
     def time_needed(self) -> float:
         """A queued call is shed once less than this is left of its deadline."""
 
-    def record(self, sample: Sample, now: float) -> None: ...
+    def answered(self, duration: float, quickest: float, in_flight: int, deadline: float | None, now: float) -> None:
+        """`deadline` is None if nobody waited for the answer any more."""
+
+    def dropped(self, drop: Drop, sent_at: float, waited: float, quickest: float, in_flight: int, now: float) -> None:
+        """`waited` is the time since the call was made."""
 
     def reset(self) -> None:
         """What was learnt is of a server that has gone."""

@@ -18,7 +18,7 @@ class Liveness:
         self.answered_at = -inf
         self.heard_in = -1  # the newest generation from which it has answered something
         self.doubted_in = -1  # it should be probed until it answers something from this generation
-        self.quiet_since = inf  # when it was first asked something after its last answer
+        self.ignored_since = inf  # the first probe or cut-off attempt that has gone unanswered since its last answer
         self.losses = 0  # of the connection, with no reply to a call in between
         self.failed_probes = 0
         self.is_silent = False  # it answers neither calls nor probes
@@ -28,14 +28,13 @@ class Liveness:
         """Whether it has answered something sent in that generation or later, and since its own last loss."""
         return self.heard_in >= max(generation, self.doubted_in)
 
-    def asked(self, now: float) -> None:
-        self.quiet_since = min(self.quiet_since, now)
+    def ignored(self, sent_at: float) -> None:
+        if sent_at >= self.answered_at:
+            self.ignored_since = min(self.ignored_since, sent_at)
 
-    def answered(self, generation: int, now: float, *, to_call: bool, has_more: bool) -> None:
-        """`has_more` says that other attempts still await an answer."""
+    def answered(self, generation: int, now: float, *, to_call: bool) -> None:
         self.answers += 1
-        self.answered_at, self.is_silent = now, False
-        self.quiet_since = now if has_more else inf
+        self.answered_at, self.ignored_since, self.is_silent = now, inf, False
         if generation > self.heard_in:
             self.heard_in = generation
         if to_call:
@@ -53,7 +52,7 @@ class Liveness:
         self.losses += 1
 
     def unreachable(self) -> None:
-        self.server, self.is_silent, self.quiet_since = None, False, inf
+        self.server, self.is_silent, self.ignored_since = None, False, inf
 
     def probe_failed(self) -> None:
         self.failed_probes += 1

@@ -61,11 +61,11 @@ class Membership:
         self._unused_since.pop(connection, None)
         return connection
 
-    def candidates(self, model: Model, calls: int, now: float) -> list[Candidate]:
-        """For a call that is about to choose, with `calls` under way. More members are added if that needs them."""
-        if calls > LEAST and self._subset.grow(calls, now):
+    def candidates(self, model: Model, now: float) -> list[Candidate]:
+        """For a call that is about to choose. More members are added if the calls under way need them."""
+        if (calls := model.cluster_usage.calls) > LEAST and self._subset.grow(calls, now):
             self._update_members()
-        return model.candidates_on(self.members)
+        return model.candidates if model.members is self.members else model.candidates_on(self.members)
 
     def route_for(self, connection: Connection, kind: Kind, resendable: bool, now: float) -> Route:
         return connection.route

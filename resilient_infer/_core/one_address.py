@@ -11,7 +11,7 @@ No other module of the core knows of this.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from math import inf
@@ -41,8 +41,10 @@ class Front(Enum):
     BALANCER = auto()  # the user has said that there are several servers behind it
 
 
-def membership_for(front: Front) -> Callable[[Wire, list[Effect], Random], Membership]:
-    return Membership if front is Front.NONE else partial(OneAddress, is_declared=front is Front.BALANCER)
+def membership_for(front: Front, fixed: Sequence[str] | None) -> Callable[[Wire, list[Effect], Random], Membership]:
+    """`fixed` is the addresses of a target that lists them itself."""
+    never_applies = front is Front.NONE or (front is Front.POSSIBLE and len(fixed or ()) > 1)
+    return Membership if never_applies else partial(OneAddress, is_declared=front is Front.BALANCER)
 
 
 class OneAddress(Membership):
@@ -68,9 +70,9 @@ class OneAddress(Membership):
     def connection(self, address: str) -> Connection:
         return self._dedicated if self._dedicated and address in self.listed else super().connection(address)
 
-    def candidates(self, model: Model, calls: int, now: float) -> list[Candidate]:
+    def candidates(self, model: Model, now: float) -> list[Candidate]:
         if self._dedicated is None:
-            return super().candidates(model, calls, now)
+            return super().candidates(model, now)
         candidates, healthy, idle = model.candidates_on(self.members), 0, 0
         for each in candidates:
             if each.breaker.cause is None and each.connection.breaker.cause is None:

@@ -19,7 +19,7 @@ from .breaker import Breaker, Cause
 from .effects import Effect
 from .endpoints import Attempt, Candidate, Connection
 from .events import ReplicaChanged
-from .limiter import Signal
+from .limiter import Drop
 from .lookups import Lookups
 from .membership import Membership
 from .terms import Finding, Progress, Scope, Verdict
@@ -52,11 +52,12 @@ class OutlierDetector:
         is_gone = hosted.finding is Finding.MISSING and now - hosted.found_at < MISSING_HOLDS
         return NOT_LOADED if is_loading and is_gone else verdict
 
-    def succeeded(self, attempt: Attempt, now: float) -> None:
+    def succeeded(self, attempt: Attempt, deadline: float | None, now: float) -> None:
+        """`deadline` is None if nobody waited for the attempt any more."""
         connection, candidate = attempt.connection, attempt.candidate
-        connection.liveness.answered(attempt.generation, now, to_call=True, has_more=bool(connection.attempts))
+        connection.liveness.answered(attempt.generation, now, to_call=True)
         if attempt.runs_model:
-            attempt.record_success(now)
+            attempt.record_success(deadline, now)
         if not candidate.hosted.was_seen:
             candidate.mark_seen()
         is_unrestricted = connection.breaker.is_unrestricted and candidate.breaker.is_unrestricted
@@ -73,7 +74,7 @@ class OutlierDetector:
         if verdict.outcome in (Outcome.DEADLINE, Outcome.CANCELLED):
             return  # the caller's doing, which says nothing about the server
         if verdict.scope not in (Scope.CONNECTION, Scope.ENDPOINT):
-            connection.liveness.answered(attempt.generation, now, to_call=True, has_more=bool(connection.attempts))
+            connection.liveness.answered(attempt.generation, now, to_call=True)
             self._model_failed(attempt, verdict, reply, now)
         elif not verdict.is_refusal:
             self._connection_broke(attempt, verdict, reply, now)
@@ -160,10 +161,10 @@ class OutlierDetector:
         if cause is not None:
             self.eject(attempt.connection, candidate, cause, verdict.why, reply, attempt.generation, now)
         elif verdict.scope is Scope.QUEUE_OR_MODEL:
-            attempt.tell_limiter(Signal.FULL, None, now)
+            attempt.record_drop(Drop.FULL, attempt.started, now)
         else:
             if verdict.scope is Scope.QUEUE:
-                attempt.tell_limiter(Signal.REFUSED, None, now)
+                attempt.record_drop(Drop.REFUSED, attempt.started, now)
             if attempt.runs_model:
                 candidate.record_error()
             if verdict.scope is not Scope.REQUEST and candidate.breaker.cause in (Cause.NOT_READY, Cause.MISSING):

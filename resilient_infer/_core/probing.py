@@ -128,7 +128,7 @@ class Prober:
         schedule, liveness, generation = self._schedule(connection), connection.liveness, self._outliers.generation
         schedule.is_running, schedule.sent_at, schedule.generation = True, now, generation
         schedule.count += 1
-        liveness.asked(now)
+        liveness.ignored(now)  # until it is answered
         schedule.jitter = 1 - JITTER * self._random.random()
         if candidate is None and (absent := [each for each in connection.latest_failing(now) if _is_absent(each)]):
             candidate = absent[schedule.count % len(absent)]
@@ -160,7 +160,7 @@ class Prober:
 
     def reached(self, connection: Connection, generation: int, now: float) -> None:
         """A probe or a health method was answered."""
-        connection.liveness.answered(generation, now, to_call=False, has_more=bool(connection.attempts))
+        connection.liveness.answered(generation, now, to_call=False)
         if connection.breaker.cause in (Cause.UNREACHABLE, Cause.SILENT):
             connection.breaker.invite(now)
 

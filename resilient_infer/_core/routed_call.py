@@ -36,7 +36,7 @@ class RoutedCall(Call):
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         cluster = self.cluster
         if verdict.outcome is Outcome.SUCCESS:
-            cluster.outliers.succeeded(attempt, now)
+            cluster.outliers.succeeded(attempt, self.deadline, now)
             if cluster.outages.current:
                 cluster.outages.ended(self.model)
             self._answer(attempt, reply, now)
@@ -95,7 +95,7 @@ class RoutedCall(Call):
 
     def _choices(self, now: float) -> Sequence[Candidate]:
         """Like `_candidates`, for a call that is about to choose, which may add to them."""
-        return self.cluster.membership.candidates(self.model, self.cluster.calls, now)
+        return self.cluster.membership.candidates(self.model, now)
 
     def _affinity(self, candidate: Candidate) -> int | None:
         """The candidate's place in the order that this call prefers, if it has one."""

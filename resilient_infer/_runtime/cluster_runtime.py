@@ -45,7 +45,7 @@ class ClusterRuntime:
             transport.wire,
             Random(),
             lookup_every=target.interval,
-            new_membership=membership_for(target.front),
+            new_membership=membership_for(target.front, target.addresses),
         )
         self.triton = TritonState(self.cluster)
         self.clients: set[object] = set()  # a token for each open client

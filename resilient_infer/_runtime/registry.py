@@ -44,9 +44,9 @@ class Registry:
         unused = [
             key for key, runtime in self._runtimes.items() if not runtime.clients and not runtime.monitor.is_running
         ]
-        unused.sort(key=lambda key: self._runtimes[key].cluster.used_at, reverse=True)
+        unused.sort(key=lambda key: self._runtimes[key].cluster.usage.ended_at, reverse=True)
         for rank, key in enumerate(unused):
-            if rank >= MAX_REMEMBERED or time.monotonic() - self._runtimes[key].cluster.used_at > REMEMBER_FOR:
+            if rank >= MAX_REMEMBERED or time.monotonic() - self._runtimes[key].cluster.usage.ended_at > REMEMBER_FOR:
                 del self._runtimes[key]
 
     def runtimes(self) -> list[ClusterRuntime]:

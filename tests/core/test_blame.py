@@ -121,7 +121,7 @@ def test_a_loss_in_a_trial_of_workers_that_stay_dead_does_not_count():
     world["a"].set("dead workers")
     while len(world["a"].arrivals) < 2:
         world.call()
-    world.run(2)
+    world.run(4)
     job = world.start()
     assert job.sent[0].is_trial
     assert lose_again(world, job) is None

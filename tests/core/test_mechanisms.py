@@ -9,7 +9,7 @@ from resilient_infer._core.adaptive_limit import AdaptiveLimit
 from resilient_infer._core.balancer import History
 from resilient_infer._core.breaker import Breaker, Cause
 from resilient_infer._core.budget import CAPACITY, Budget
-from resilient_infer._core.endpoints import Backend, Connection, Endpoint, Model, Rounds
+from resilient_infer._core.endpoints import Backend, Connection, Endpoint, Model, Usage
 from resilient_infer._core.latency import Latency
 from resilient_infer._core.liveness import Liveness
 from resilient_infer._core.terms import Route
@@ -44,9 +44,9 @@ def test_time_alone_does_not_end_an_ejection_where_a_trial_could_hang(cause):
 def test_an_answer_to_an_older_request_does_not_confirm_a_connection():
     subject = Liveness()
     subject.lost(3)
-    subject.answered(2, 0.0, to_call=True, has_more=False)
+    subject.answered(2, 0.0, to_call=True)
     assert not subject.is_confirmed(0)
-    subject.answered(3, 0.0, to_call=False, has_more=False)
+    subject.answered(3, 0.0, to_call=False)
     assert subject.is_confirmed(3) and not subject.is_confirmed(4)
 
 
@@ -81,7 +81,7 @@ def test_errors_weigh_from_the_third_and_fade():
 class TestRanking:
     @pytest.fixture
     def candidates(self):
-        self.model = Model("m", "", 0, Rounds(), AdaptiveLimit)
+        self.model = Model("m", "", 0, Usage(), AdaptiveLimit)
         return self.model.candidates_on([Connection(Endpoint(name), Backend(), Route(name)) for name in "abc"])
 
     def chosen(self, candidates, now=0.0, **options):

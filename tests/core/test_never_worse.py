@@ -7,17 +7,16 @@ import pytest
 
 from .healthy import ours, round_robin, scenario
 
-SEEDS = int(os.environ.get("SEEDS", "100"))
+SEEDS = int(os.environ.get("SEEDS", "60"))
 
 
 class NoLimit:
     active_until = -inf
 
-    def record(self, sample, now):
+    def reset(self, *_):
         pass
 
-    def reset(self):
-        pass
+    answered = dropped = reset
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -208,7 +208,7 @@ def test_new_sockets_are_vetted_only_where_a_loss_would_cost_a_call():
 
 
 def test_a_name_may_have_one_address_and_then_several():
-    world = World(1, dns=True, new_membership=one_address.membership_for(Front.POSSIBLE))
+    world = World(1, dns=True, new_membership=one_address.membership_for(Front.POSSIBLE, None))
     jobs = world.callers(6, 40)
     sequence = [step(world, 1, start=True)]
     for listed in ("abc", "a", "ab", "a"):

@@ -25,7 +25,7 @@ def outage(count, mode, models=None, front=None, replicas=3):
     world.run(0.5)
     yield world
     world.set_all("up")
-    world.run(600, until=lambda: not world.cluster.calls)
+    world.run(600, until=lambda: not world.cluster.usage.calls)
     assert not failed(jobs) and world.now < 5
 
 
@@ -33,7 +33,7 @@ def queue(count, models=None):
     world = World(latency=0.002, policy=Policy(max_in_flight=1))
     jobs = start(world, count, models)
     yield world
-    world.run(600, until=lambda: not world.cluster.calls)
+    world.run(600, until=lambda: not world.cluster.usage.calls)
     assert not failed(jobs) and world.now < 0.1 + count * 0.0012, "the replicas were not kept busy"
 
 

@@ -245,7 +245,7 @@ class World:
         self.listing = None  # instead of `listed`
         self.wake_lag = 0.0  # until a call that is woken runs, as on a busy event loop
         addresses = ["vip"] if front else None if dns else self.listed
-        options = {"new_membership": membership_for(front or Front.NONE), **options}
+        options = {"new_membership": membership_for(front or Front.NONE, addresses), **options}
         self.cluster = Cluster("target", addresses, wire or Wire(), Random(seed), **options)
         self.triton = TritonState(self.cluster)
         self.jobs, self.events, self.lookups = [], [], 0

@@ -165,7 +165,7 @@ def test_a_missing_role_fails_calls_at_once_and_granting_it_heals_the_client(pod
 
 
 def test_a_wait_for_a_misspelt_service_names_it_and_closing_ends_the_watch(namespace, monkeypatch):
-    monkeypatch.setattr("resilient_infer._core.cluster.IDLE_AFTER", 0.1)
+    monkeypatch.setattr("resilient_infer._core.endpoints.IDLE_AFTER", 0.1)
     namespace.use_kubeconfig()
     before = our_threads()
     with Clients("grpc") as clients:

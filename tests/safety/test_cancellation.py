@@ -104,7 +104,7 @@ class Trial:
         elif error is not None:
             raise error
         self.cancelled += call.cancelled() or error is not None
-        assert not self.core.calls and not self.core.waiters.calls
+        assert not self.core.usage.calls and not self.core.waiters.calls
 
     async def cancel_several(self, reached, size=2):
         for number in range(CANCELS):
@@ -160,7 +160,7 @@ class Trial:
             return not runners or any(len(runner.call.history) == len(self.fleet) for runner in runners)
 
         with self.every_replica(lambda replica: replica.fail("queue full"), "recover"):
-            await self.cancel_several(lambda: self.core.calls and not self.is_sent() and has_been_refused())
+            await self.cancel_several(lambda: self.core.usage.calls and not self.is_sent() and has_been_refused())
 
     async def waiting(self):
         with self.every_replica(lambda replica: replica.crash(), "start"):

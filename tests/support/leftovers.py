@@ -2,7 +2,7 @@ def leftovers(triton):
     """Every count in the core, and in Triton's state beside it, that should be zero once no call is running."""
     cluster = triton.cluster
     counts = {
-        "calls": cluster.calls,
+        "calls": cluster.usage.calls,
         "abandoned": len(cluster.cancellation.abandoned),
         "waiters": len(cluster.waiters.calls),
         "queued": len(cluster.waiters.queued),
@@ -18,6 +18,6 @@ def leftovers(triton):
             counts[f"limited of {where}"] = candidate.hosted.in_flight
             counts[f"admitted of {where}"] = len(candidate.breaker.admitted)
     for model in list(cluster.models.values()):
-        counts[f"calls of {model.label}"] = model.calls
+        counts[f"calls of {model.label}"] = model.usage.calls
         counts[f"loans of {model.label}"] = model.retries.on_loan
     return {name: count for name, count in counts.items() if count}

@@ -128,7 +128,7 @@ class DirectCall(Call):
 
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         if verdict.outcome is Outcome.SUCCESS:
-            self.cluster.outliers.succeeded(attempt, now)
+            self.cluster.outliers.succeeded(attempt, self.deadline, now)
             self._answer(attempt, reply, now)
             return
         self.cluster.learn(attempt, verdict, reply, now)

@@ -7,7 +7,7 @@ from typing import Any
 from ..._core import admission
 from ..._core.effects import Wake
 from ..._core.endpoints import Attempt, Candidate
-from ..._core.terms import Progress, Route, Scope, Verdict
+from ..._core.terms import Progress, Scope, Verdict
 from ..._records import AttemptKind, Outcome, Reason
 from ...policy import Policy
 from .calls import TritonCall
@@ -97,21 +97,16 @@ class SequenceCall(TritonCall):
         stream = self.spec.stream
         return -1 if stream is not None and candidate.connection.route == stream.route else self._order[candidate]
 
-    def _route(self, candidate: Candidate, now: float) -> Route:
-        route, state = super()._route(candidate, now), self._state
-        if route.socket is None:
-            return route
-        is_serial = self._is_serial(candidate.connection)
-        return route._replace(
-            socket=state.pins.socket(self._key, wants_first=state.holds_state, shares_first=is_serial)
-        )
-
     def _send(self, candidate: Candidate, kind: AttemptKind, now: float) -> Attempt:
         self._pin.sent_to(candidate.connection.route.address)
         if self._step.start:
             self._pin.confirm()
         self._predecessor = None if self._ahead is None else self._ahead.owner
-        return super()._send(candidate, kind, now)
+        attempt, state = super()._send(candidate, kind, now), self._state
+        if attempt.route.socket is not None:
+            is_serial = self._is_serial(candidate.connection)
+            attempt.keep_to_socket(state.pins.socket(self._key, wants_first=state.holds_state, shares_first=is_serial))
+        return attempt
 
     def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         super()._failed(attempt, verdict, reply, now)
