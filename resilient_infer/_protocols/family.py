@@ -53,7 +53,8 @@ class Family(ABC):
             # Keep the outcome of a proxy's error, or it would count as a reply from the server and end its ejection.
             return replace(verdict, is_answer=True) if verdict.outcome in _UNDELIVERED else _NO
         if TritonSpec.of(spec).stream is not None and verdict.outcome not in (Outcome.NOT_SENT, Outcome.CALLER_ERROR):
-            return LOST  # a stream that requests share broke, so any of them may have run
+            # A stream that requests share broke, so any of them may have run.
+            return replace(LOST, waiting_helps=verdict.waiting_helps and verdict.scope is not Scope.QUEUE)
         return verdict
 
     def _means_no(self, reply: Reply, verdict: Verdict) -> bool:

@@ -18,6 +18,9 @@ _BROKEN = (
     r"|Transport closed|Endpoint closing|Secure read failed|IOCP/Socket)"
 )
 
+# gRPC's own words for the calls that a server drops as it shuts down. The request was not the cause.
+_STOPPED = replace(LOST, waiting_helps=True)
+
 RULES = (
     # The TLS settings of client and server do not match, which waiting cannot mend.
     Rule(("UNAVAILABLE",), _CONNECT + r".*(CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER)", TLS_REFUSED),
@@ -30,6 +33,8 @@ RULES = (
     Rule(("UNAVAILABLE",), r"Getting metadata from plugin failed", REJECTED),
     Rule(("UNAVAILABLE",), _CONNECT, NOT_SENT),
     Rule(("UNAVAILABLE",), CANNOT_RESOLVE, replace(NOT_SENT, why="its name does not resolve")),
+    Rule(("UNAVAILABLE",), r"(Stream removed \(|GOAWAY received.*)?Cancelling all calls", _STOPPED),
+    Rule(("CANCELLED",), r"CANCELLED\Z", _STOPPED),
     Rule(("UNAVAILABLE", "INTERNAL", "UNKNOWN"), _BROKEN, LOST),
     # Our own cancels are never classified, so this one came from a server that is exiting.
     Rule(("CANCELLED",), "", LOST),

@@ -171,3 +171,18 @@ def test_statistics_add_up_by_model_version_and_batch_size():
     one, two = triton_merge.statistics([{"model_stats": each} for each in replicas])["model_stats"]
     assert (one["last_inference"], one["inference_count"], two) == (9, 6, stats("2", 1, 1))
     assert [(row["batch_size"], row["compute_infer"]["count"]) for row in one["batch_stats"]] == [(1, 2), (4, 1)]
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "is_announced"),
+    [
+        ("UNAVAILABLE", "Cancelling all calls", True),
+        ("CANCELLED", "CANCELLED", True),
+        ("UNAVAILABLE", "Socket closed", False),
+        ("CANCELLED", "the model gave up", False),
+    ],
+)
+@pytest.mark.parametrize("spec", [CallSpec(Kind.INFER, "m"), TritonSpec(Kind.STREAM, "m", stream=StreamPin())])
+def test_a_loss_says_whether_the_server_announced_its_stop(spec, status, message, is_announced):
+    verdict = TritonGrpc().classify(spec, None, Reply(status, message=message))
+    assert (verdict.outcome, verdict.waiting_helps) == (Outcome.LOST, is_announced)
