@@ -68,7 +68,7 @@ def choose(
     if candidates and candidates[-1].connection.tier:
         lowest = min((each.connection.tier for each in candidates if each.cause is None), default=inf)
         candidates = [each for each in candidates if each.connection.tier <= lowest]
-    is_plain = history is None and affinity is None and not held
+    is_plain = history is None and not held
     best, best_rank, best_cost = None, _PLAIN, inf
     count, turn = len(candidates), next(model.turns)
     for offset in range(count):
@@ -76,7 +76,8 @@ def choose(
             break
         candidate = candidates[(turn + offset) % count]
         if is_plain and candidate.breaker.is_unrestricted and candidate.connection.breaker.is_unrestricted:
-            rank = _PLAIN
+            place = None if affinity is None else affinity(candidate)
+            rank = _PLAIN if place is None else (_Grade.READY, History.UNTRIED, place, False, 0)
         else:
             tried = History.UNTRIED if history is None else history(candidate)
             place = None if affinity is None else affinity(candidate)

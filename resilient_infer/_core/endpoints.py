@@ -30,8 +30,9 @@ IDLE_AFTER = 3.0
 # A tick looks at only this many of a connection's failing models, so that its cost is bounded. Calls try the others.
 MODELS_A_TICK = 64
 MEDIANS_EVERY = 16  # successes; finding the median endpoint costs a pass over them all
-# The runtime reports when a request of this many bytes has been sent. A smaller one fits in the socket's buffer.
-LARGE_REQUEST = 1 << 20
+# The runtime reports when a request of this many bytes has been sent. A smaller one can fit in the socket's buffer,
+# so the report would say little, and over gRPC it costs half a millisecond.
+LARGE_REQUEST = 4 << 20
 
 
 class Endpoint:

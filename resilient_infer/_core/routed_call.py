@@ -29,7 +29,7 @@ class RoutedCall(Call):
     _waiting_since = _outage_began = inf
     # What a subclass may choose.
     _may_shed = True
-    _has_affinity = _has_own_limit = False
+    _has_affinity = False
 
     # What happened
 
@@ -81,7 +81,7 @@ class RoutedCall(Call):
             if not (attempt.is_stuck and attempt.resendable):
                 self.cluster.waiters.leave(self)
                 return self._consider_hedge(attempt, now)
-        is_limited = self._has_own_limit or self.policy.max_in_flight is not None or now < self.model.limited_until
+        is_limited = self._is_limited(now)
         if is_limited and admission.is_behind_others(self, self._candidates()):
             return self._queue(self._candidates(), now)
         if self._retries is None and not self.live:
@@ -100,6 +100,10 @@ class RoutedCall(Call):
     def _affinity(self, candidate: Candidate) -> int | None:
         """The candidate's place in the order that this call prefers, if it has one."""
         return None
+
+    def _is_limited(self, now: float) -> bool:
+        """False if `_free_at` would hold nothing back, which is nearly always."""
+        return self.policy.max_in_flight is not None or now < self.model.limited_until
 
     def _free_at(self, candidate: Candidate, now: float) -> float:
         return admission.free_at(self, candidate, now, may_shed=self._may_shed)

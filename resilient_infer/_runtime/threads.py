@@ -24,6 +24,8 @@ from .request import time_until
 from .runner import CallRunner, keep_handle
 from .workers import scheduler
 
+FILLS_SOCKET = 1 << 20  # bytes; writing a request of this size to a frozen server may never end
+
 
 class ThreadDriver(CallRunner):
     _wakes: queue.SimpleQueue[None] | None = None  # for a caller that waits in `run`
@@ -59,7 +61,8 @@ class ThreadDriver(CallRunner):
     def _can_be_freed(self, attempt: Attempt) -> bool:
         """Whether the transport could let go of a thread that waits inside this attempt, once its call has ended."""
         runtime, transport = self.runtime, self.runtime.transport
-        if attempt.is_sending and transport.writes_hold_caller and (self.call.may_copy or self._deadline < inf):
+        may_fill_socket = attempt.size >= FILLS_SOCKET and transport.writes_hold_caller
+        if may_fill_socket and (self.call.may_copy or self._deadline < inf):
             return False
         if not transport.cancels_on_own_socket:
             return True

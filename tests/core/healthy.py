@@ -154,7 +154,9 @@ def scenario(seed):
         load=random.uniform(0.1, 0.7),
         burst=random.choice([1, 1, 5, 30]),
     )
-    sizes = random.choice([[8e6], [2e5, 8e6], [6e5]]) if made.link_rate else random.choice([[100], [100, 1e4, 1e6]])
+    sizes = (
+        random.choice([[8e6], [2e5, 8e6], [6e5], [2e6]]) if made.link_rate else random.choice([[100], [100, 1e4, 1e6]])
+    )
     requests, work = [], 0.0
     while len(requests) < 600 and (work < CALL_SECONDS / made.burst**0.5 or len(requests) < 60):
         size, factor = random.choice(sizes), made.costly_factor if random.random() < made.costly_share else 1

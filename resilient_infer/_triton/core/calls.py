@@ -27,7 +27,7 @@ _REGISTERING = Verdict(
 
 class TritonCall(RoutedCall):
     spec: TritonSpec
-    _has_affinity = _has_own_limit = True
+    _has_affinity = True
 
     def __init__(self, state: TritonState, spec: TritonSpec, policy: Policy, deadline: float, now: float) -> None:
         super().__init__(state.cluster, spec, policy, deadline, now)
@@ -42,6 +42,9 @@ class TritonCall(RoutedCall):
         return None
 
     # Where it may go
+
+    def _is_limited(self, now: float) -> bool:
+        return super()._is_limited(now) or self._is_serial(self.cluster.membership.dedicated)
 
     def _tied(self) -> list[Candidate] | None:
         """The only candidates that will do, in order of preference. None if any will."""
@@ -75,15 +78,18 @@ class TritonCall(RoutedCall):
         stream = self.spec.stream
         if stream is not None and candidate.connection.route == stream.route:
             return -1
+        if not self.spec.uses_shared_memory:
+            return None
         # Shared memory goes to the first endpoint that will do, so that every process takes the same.
         members = self.cluster.membership.members
-        is_ordered = self.spec.uses_shared_memory
-        return None if not is_ordered else members.index(candidate.connection) if candidate.connection in members else 0
+        return members.index(candidate.connection) if candidate.connection in members else 0
 
-    def _is_serial(self, connection: Connection) -> bool:
+    def _is_serial(self, connection: Connection | None) -> bool:
         """Whether it takes one call at a time, since a second socket would lead away from our state."""
         cluster = self.cluster
-        is_balanced = connection is cluster.membership.dedicated and cluster.membership.has_peers
+        is_balanced = (
+            connection is not None and connection is cluster.membership.dedicated and cluster.membership.has_peers
+        )
         return is_balanced and cluster.wire.pools_sockets and self._state.holds_state
 
     def _free_at(self, candidate: Candidate, now: float) -> float:
