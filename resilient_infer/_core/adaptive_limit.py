@@ -5,7 +5,10 @@ late. Only sending less cures that. There is no limit until answers have slowed 
 deadline, or calls are turned away as too many. A stall, costly requests or too short a deadline are no evidence.
 
 The limit then steers by how long answers take, which every process sees alike, so that they need not know of
-each other. Source: none. The algorithm is our own, and its constants were chosen in simulation.
+each other. After each answer, the limit is multiplied by (aim / duration) ** (GAIN / limit), where the aim is a share
+of the deadline. Each miss cuts it. A limit that only refusals have set grows by a little with each answer instead.
+
+Source: none. The algorithm is our own, and its constants were chosen in simulation.
 """
 
 from __future__ import annotations
@@ -45,7 +48,7 @@ class AdaptiveLimit:
     def __init__(self) -> None:
         self.active_until = self._next_at = self._cut_at = -inf
         self._size, self._aim = inf, AIM
-        self._allowed = inf  # the time that the last call to miss its deadline had
+        self._allowed = inf  # the time that the last call to miss its deadline had; infinite after refusals alone
         self._best = inf
         self._recent: deque[float] = deque(maxlen=3)
         self._misses = self._refusals = 0  # in a row
@@ -64,7 +67,7 @@ class AdaptiveLimit:
         return MARGIN * self._expected()
 
     def dropped(self, drop: Drop, sent_at: float, waited: float, quickest: float, in_flight: int, now: float) -> None:
-        self._refusals += drop is Drop.REFUSED
+        self._refusals += drop is Drop.OVERLOADED
         if drop is Drop.MISSED:
             self._missed_deadline(sent_at, max(waited, 1e-6), quickest, in_flight, now)
         elif drop is Drop.FULL or now < self.active_until or self._refusals >= RUN:

@@ -35,18 +35,20 @@ class _Grade(IntEnum):
     READY = auto()
     TRIAL = auto()  # ejected, and due to be tried
     RETURNING = auto()  # beyond its slow start, for a call that would otherwise wait
-    FULL = auto()  # healthy, but it cannot take the call yet
+    FULL = auto()  # wait: healthy, but it cannot take the call yet
     BROKEN = auto()  # ejected for a cause that does not pass, so there is no point in waiting for it
-    AWAY = auto()  # ejected for a cause that passes, and it has had the model
+    AWAY = auto()  # wait: ejected for a cause that passes, and it has had the model
     BROKEN_AND_TRIED = auto()
-    AWAY_AND_UNKNOWN = auto()  # like AWAY, but it may not have the model
+    AWAY_AND_UNKNOWN = auto()  # wait: like AWAY, but it may not have the model
     SILENT = auto()
-    USELESS = auto()
+    USELESS = auto()  # wait
 
 
 _WAIT = (_Grade.FULL, _Grade.AWAY, _Grade.AWAY_AND_UNKNOWN, _Grade.USELESS)
-# All that comes before cost in the rank of a healthy candidate, for a call with no history and no affinity.
+# A rank is (grade, history, place by affinity, whether it is unconfirmed, cause of ejection), and the least wins. It
+# is a plain tuple because every call makes several. This is the rank of a healthy candidate for a first attempt.
 _PLAIN = (_Grade.READY, History.UNTRIED, inf, False, 0)
+_BEFORE_HEALTHY = -1  # in the place of a cause, which is 0 for a healthy candidate
 
 
 def choose(
@@ -83,8 +85,10 @@ def choose(
             place = None if affinity is None else affinity(candidate)
             grade, cause = _grade(candidate, tried, now, is_held=candidate in held), int(candidate.cause or 0)
             if grade is _Grade.TRIAL and history is None:
-                # First attempts go to trials before anything else, or a recovery would never be noticed.
-                grade, cause = _Grade.READY, -1
+                # A first attempt goes to a trial before anything else, or a recovery would never be noticed.
+                # But an error reply can leave a trial undecided, so after several it competes by cost.
+                is_erring = candidate.errors.weight(model.usage.rounds) > 2
+                grade, cause = _Grade.READY, 0 if is_erring else _BEFORE_HEALTHY
             if place is not None and candidate not in held and _keeps_affinity(candidate, history is None, now):
                 grade = _Grade.READY
             rank = (grade, tried, inf if place is None else place, candidate in unconfirmed, cause)
@@ -99,7 +103,7 @@ def _grade(candidate: Candidate, tried: History, now: float, *, is_held: bool) -
     cause = candidate.cause
     if not is_held and candidate.has_room(now):
         return _Grade.READY if cause is None else _Grade.TRIAL
-    if cause is None or cause.passes:
+    if cause is None or cause.is_transient:
         breakers = (candidate.connection.breaker, candidate.breaker)
         if not is_held and all(each.has_room_if_pressed(now) for each in breakers):
             return _Grade.RETURNING

@@ -37,7 +37,7 @@ class Cause(IntEnum):
     SILENT = auto()
 
     @property
-    def passes(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether it ends by itself, so that calls should wait for that."""
         return self <= Cause.NOT_READY
 
@@ -49,7 +49,7 @@ class Breaker:
         self.reply: object = None  # the failure, to be raised by calls that wait in vain
         self.generation = 0  # of the last ejection; what was sent in an earlier one is stale news
         self.since = -inf  # when it was first ejected for this cause
-        self.is_invited = False  # a probe has found nothing wrong since the last ejection
+        self.has_passed_probe = False  # a probe has found nothing wrong since the last ejection
         self.is_unrestricted = True  # neither ejected nor in slow start
         self.admitted: set[object] = set()  # the attempts that count against slow start
         self._ejected_at = self._until = -inf
@@ -66,7 +66,7 @@ class Breaker:
         if cause is not self.cause:
             self.since = now
         self.cause, self.why, self.reply, self.generation = cause, why, reply, generation
-        self._ejected_at, self.is_invited = now, False
+        self._ejected_at, self.has_passed_probe = now, False
         if cause in (Cause.UNREACHABLE, Cause.SILENT):
             # A trial could hang here, or be cut off with no proof that it did not run. A probe takes that risk.
             self._until = inf
@@ -80,9 +80,9 @@ class Breaker:
         self.is_unrestricted, self._allowed, self._first_admitted_at = False, 1, None
         self.admitted.clear()
 
-    def invite(self, now: float) -> None:
+    def allow_trial(self, now: float) -> None:
         """Lets the trial start now."""
-        self._until, self.is_invited = min(self._until, now), True
+        self._until, self.has_passed_probe = min(self._until, now), True
 
     def forgive(self, now: float) -> None:
         """The process that misbehaved has been replaced."""

@@ -33,4 +33,5 @@ class Budget:
 
     def close_loan(self, *, refund: bool) -> None:
         self.on_loan -= 1
-        self.deposit(refund)
+        if refund:
+            self.deposit(1)

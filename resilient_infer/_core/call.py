@@ -116,7 +116,7 @@ class Call(ABC):
             runs_model=self.runs_model,
             resendable=self.resendable,
         )
-        if self.policy.max_in_flight or wire.cancel_harms_server or wire.hears_out_misses:
+        if self.policy.max_in_flight or wire.cancel_harms_server or wire.awaits_late_replies:
             server = cluster.prober.server_of(candidate.connection)
             attempt.spare(cluster.cancellation.grace(attempt, self.policy, server, has_deadline=self.deadline < inf))
         if cluster.waiters.calls:

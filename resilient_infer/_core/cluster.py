@@ -81,8 +81,8 @@ class Cluster:
         if candidate.breaker.cause is not cause and verdict.is_refusal and verdict.waiting_helps:
             # The model may be gone for good, which only a probe can tell the calls that would wait for it.
             self.prober.probe_now(connection, candidate, candidate.breaker.generation, now)
-        elif not connection.liveness.is_confirmed(-1) and connection.breaker.cause is None:
-            self.prober.probe_now(connection, None, connection.liveness.doubted_in, now)
+        elif connection.liveness.needs_probe and connection.breaker.cause is None:
+            self.prober.probe_now(connection, None, connection.liveness.doubted_generation, now)
 
     # What the runtime reports
 

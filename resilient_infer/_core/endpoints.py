@@ -1,11 +1,12 @@
 """What a cluster is made of, and the counts of what is in flight there.
 
-    Endpoint -- has one or more -- Connection
+    Endpoint -- has one or more -- Connection -- is taken to reach a -- Backend
         |                              |
     HostedModel                    Candidate -- Attempt
         '------- are per Model --------'
 
-These classes only keep records. The mechanisms that they hold, such as `Breaker`, each have a module of their own.
+These classes decide nothing. They keep counts, and pass each result on to the mechanisms that they hold, such as
+`Breaker` and `Latency`, which have modules of their own.
 """
 
 from __future__ import annotations
@@ -138,7 +139,7 @@ class Model:
         self.new_limiter = new_limiter
         self.turns = itertools.count(turn)  # the balancer breaks ties in turn
         self.retries = Budget(CAPACITY)
-        self.copies, self.hedges = Budget(FIRST_COPIES), Budget(CAPACITY)  # `hedging` says which pays for what
+        self.all_copies, self.slow_hedges = Budget(FIRST_COPIES), Budget(CAPACITY)  # see `hedging`
         self.candidates: list[Candidate] = []  # on the connections that were members when it was last called
         self.usage, self.cluster_usage = Usage(), shared
         self.was_seen = False  # a name that no endpoint has ever had is probably a typo
@@ -157,14 +158,14 @@ class Model:
         """Returns the latency of such calls. Each size has its own, so that a large request is not taken for slow."""
         self.usage.calls += 1
         self.cluster_usage.calls += 1
-        size_class = (size | 1023).bit_length() + 1 >> 1  # within a factor of four
+        size_class = ((size | 1023).bit_length() + 1) // 2  # within a factor of four
         return self._latencies.get(size_class) or self._latencies.setdefault(size_class, Latency())
 
     def call_ended(self, now: float, *, is_answered: bool) -> None:
         self.usage.calls -= 1
         self.cluster_usage.calls -= 1
         self.usage.ended_at = self.cluster_usage.ended_at = now
-        for budget in (self.retries, self.copies, self.hedges) if is_answered else ():
+        for budget in (self.retries, self.all_copies, self.slow_hedges) if is_answered else ():
             if budget.tokens < CAPACITY:
                 budget.deposit()
 

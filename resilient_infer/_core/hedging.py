@@ -1,9 +1,10 @@
 """When a late call gets a copy, and what that costs. Source: Dean and Barroso's "The Tail at Scale".
 
-Every copy is paid for from the model's budget of `copies`, which keeps the extra executions under a tenth.
+Hedges are paid for from the model's budget `all_copies`, which keeps the extra executions under a tenth. A rescue is
+free, unless the silence that it answers may be only a server at work.
 
     slow attempt      Hedging a busy cluster makes its tail several times worse, so the copy goes only to an idle
-                      server. It also draws on a second budget, `hedges`, so that its losses leave tokens for a stall.
+                      server. Its losses go to a second budget, `slow_hedges`, so that they leave tokens for a stall.
     stalled attempt   The copy may go to a busy server too. It is given credit if another copy has just beaten the
                       same stall, or if this is the call's last chance.
 """
@@ -53,18 +54,18 @@ class Hedge:
 
     def sent(self, copy: Attempt, first: Attempt, now: float) -> None:
         self.attempt, self._first, self._is_for_stall = copy, first, now >= lateness.stalls_at(first)
-        self._model.copies.withdraw(COPY_COST, most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
+        self._model.all_copies.withdraw(COPY_COST, most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
 
     def refused(self) -> None:
         """The copy did not run, so it costs nothing and may be sent elsewhere."""
         self.attempt = None
-        self._model.copies.deposit(COPY_COST)
+        self._model.all_copies.deposit(COPY_COST)
 
     def settle(self, winner: Attempt | None) -> None:
         if self.attempt is None or self._first is None:
             return
         if winner is None or winner is self._first:
-            budget = self._model.copies if self._is_for_stall else self._model.hedges
+            budget = self._model.all_copies if self._is_for_stall else self._model.slow_hedges
             budget.withdraw(LOSER_COST)
         else:
             self._first.candidate.mark_outrun()
@@ -73,9 +74,9 @@ class Hedge:
 def can_afford(first: Attempt, deadline: float, now: float) -> bool:
     model = first.candidate.model
     if now < lateness.stalls_at(first):
-        return model.copies.allows() and model.hedges.allows()
+        return model.all_copies.allows() and model.slow_hedges.allows()
     is_last_chance = now - first.started >= min(LAST_CHANCE, (deadline - first.started) / 2)
-    return model.copies.allows(on_credit=first.candidate.is_outrun or is_last_chance)
+    return model.all_copies.allows(on_credit=first.candidate.is_outrun or is_last_chance)
 
 
 def may_be_needless(stuck: Attempt) -> bool:

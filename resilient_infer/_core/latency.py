@@ -1,6 +1,6 @@
 """How long a model usually takes: percentiles of a sliding window, as in Finagle's backup requests.
 
-The window counts samples, not seconds, so that 1 ms and 60 s models are treated alike. Only successes are recorded.
+The window counts samples, not seconds, so that 1 ms and 60 s models are treated alike. Failures are not recorded.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Latency:
         self._recorded = 0
         self.usual: float | None = None  # the median
         self.slow: float | None = None  # an attempt that takes longer than this is worth a hedge
-        self.hedge_saving = inf  # the time that hedging would save the average call
+        self.hedge_saving = inf  # what hedging would save the average call, for a driver that weighs the cost
         self.quickest = 0.0
 
     @property

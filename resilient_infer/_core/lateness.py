@@ -56,6 +56,7 @@ def is_stuck(attempt: Attempt, now: float) -> bool:
         if not (connection.liveness.may_be_working and attempt.runs_model):
             return True
         # If a copy silences its server too, the request is most likely a long one, which would block a third.
+        # The price is that there is no rescue if both servers really are frozen.
         return attempt.kind not in ("hedge", "rescue") and now >= stalls_at(attempt)
     breaker = connection.breaker if connection.breaker.cause else attempt.candidate.breaker
     was_accepted = attempt.generation < breaker.generation  # before the ejection

@@ -13,8 +13,8 @@ class Drop(Enum):
     """A sign of overload."""
 
     MISSED = auto()  # the deadline passed first
-    REFUSED = auto()  # the server says that it has too much to do
-    FULL = auto()  # like REFUSED, and the server is known to take no more than it has
+    OVERLOADED = auto()  # the server says that it has too much to do
+    FULL = auto()  # like OVERLOADED, and the server is known to take no more than it has
 
 
 class Limiter(Protocol):

@@ -16,17 +16,21 @@ class Liveness:
         self.server: Server | None = None  # unknown until a probe has asked
         self.answers = 0  # to calls and probes alike
         self.answered_at = -inf
-        self.heard_in = -1  # the newest generation from which it has answered something
-        self.doubted_in = -1  # it should be probed until it answers something from this generation
+        self.heard_generation = -1  # the newest generation from which it has answered something
+        self.doubted_generation = -1  # it should be probed until it answers something from this generation
         self.ignored_since = inf  # the first probe or cut-off attempt that has gone unanswered since its last answer
         self.losses = 0  # of the connection, with no reply to a call in between
         self.failed_probes = 0
         self.is_silent = False  # it answers neither calls nor probes
         self.may_be_working = False  # the silence may be only a long request that holds up the probes
 
+    @property
+    def needs_probe(self) -> bool:
+        return self.heard_generation < self.doubted_generation
+
     def is_confirmed(self, generation: int) -> bool:
         """Whether it has answered something sent in that generation or later, and since its own last loss."""
-        return self.heard_in >= max(generation, self.doubted_in)
+        return self.heard_generation >= max(generation, self.doubted_generation)
 
     def ignored(self, sent_at: float) -> None:
         if sent_at >= self.answered_at:
@@ -35,20 +39,20 @@ class Liveness:
     def answered(self, generation: int, now: float, *, to_call: bool) -> None:
         self.answers += 1
         self.answered_at, self.ignored_since, self.is_silent = now, inf, False
-        if generation > self.heard_in:
-            self.heard_in = generation
+        if generation > self.heard_generation:
+            self.heard_generation = generation
         if to_call:
             self.losses = 0
 
     def identified(self, server: Server) -> None:
         self.server = server
 
-    def doubt(self, generation: int) -> None:
-        self.doubted_in = generation
+    def require_probe(self) -> None:
+        self.doubted_generation = self.heard_generation + 1
 
     def lost(self, generation: int) -> None:
         """The connection broke. Whatever answers next may be a new process, perhaps of another version."""
-        self.doubted_in, self.server = generation, None
+        self.doubted_generation, self.server = generation, None
         self.losses += 1
 
     def unreachable(self) -> None:

@@ -29,14 +29,14 @@ class Lookups:
         self._asked_at = inf if is_fixed else -inf
         self._has_seen_failure = False
         self.is_resolved = is_fixed
-        self.is_refused = False  # there is no address, for a reason that waiting will not cure
+        self.is_misconfigured = False  # there is no address, for a reason that waiting will not cure
         self.stale_until = -inf  # calls wait for a new list until then
         self.problem = ""
         self.failure: object = None  # the reply for calls that find no address
 
     def resume(self, now: float) -> None:
         """A call is made after a pause."""
-        self.is_refused = False  # it may have been put right since
+        self.is_misconfigured = False  # it may have been put right since
         if self.is_resolved and now - self._asked_at > max(STALE_AFTER, self._every):
             self.stale_until = now + WAIT_FOR_FRESH
 
@@ -61,7 +61,7 @@ class Lookups:
             membership.set([address for address in membership.addresses if address not in is_out])
         elif listing.addresses is not None:
             membership.set(listing.addresses, listing.leaving)
-        self.is_refused = listing.is_refusal and not membership.members
+        self.is_misconfigured = listing.is_misconfigured and not membership.members
         if listing.problem and listing.problem != self.problem:
             self._effects.append(LookupFailed(self._target, "", listing.problem))
         self.problem = listing.problem

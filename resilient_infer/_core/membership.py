@@ -70,7 +70,7 @@ class Membership:
     def route_for(self, connection: Connection, kind: Kind, resendable: bool, now: float) -> Route:
         return connection.route
 
-    def route_to_imitate(self, connection: Connection) -> Route | None:
+    def probe_route(self, connection: Connection) -> Route | None:
         """The route whose transport a probe must share. None if any transport reaches the same server."""
         return None
 

@@ -5,7 +5,7 @@ Source: gRPC's maximum connection age (gRFC A9), applied from the client's side.
 Such an endpoint gets several connections, and the rest of the core judges each like any other. A connection is
 replaced when it is old, so that new servers get calls, and sooner when its server is in trouble. Calls that leave
 state behind need one server throughout, so they get a further connection, which is dedicated to them.
-No other module of the core knows of this.
+The rest of the core sees only the methods of `Membership`.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class OneAddress(Membership):
         is_at_risk = self._is_declared or not resendable or now - self._failed_at < VET_FOR
         return Route(route.address, route.number, None, True) if must_vet and is_at_risk else route
 
-    def route_to_imitate(self, connection: Connection) -> Route | None:
+    def probe_route(self, connection: Connection) -> Route | None:
         replaced = (old for old, successor in self._successors.items() if successor is connection)
         return None if self._dedicated is None else next(replaced, connection).route
 
@@ -201,7 +201,7 @@ class OneAddress(Membership):
         if self._wire.pools_sockets:  # its sockets are vetted one by one, as they are opened
             self._swap(connection, successor, now)
         else:  # the old connection may work, so it is kept until the new one has answered a probe
-            successor.liveness.doubt(0)
+            successor.liveness.require_probe()
             self._successors[connection] = successor
 
     def _swap(self, connection: Connection, successor: Connection, now: float) -> None:

@@ -138,7 +138,7 @@ class OutlierDetector:
 
     def _connection_broke(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         connection, liveness = attempt.connection, attempt.connection.liveness
-        if attempt.generation < liveness.doubted_in:
+        if attempt.generation < liveness.doubted_generation:
             return  # one break loses every attempt on the connection, and counts once
         self.generation += 1
         liveness.lost(self.generation)
@@ -164,7 +164,7 @@ class OutlierDetector:
             attempt.record_drop(Drop.FULL, attempt.started, now)
         else:
             if verdict.scope is Scope.QUEUE:
-                attempt.record_drop(Drop.REFUSED, attempt.started, now)
+                attempt.record_drop(Drop.OVERLOADED, attempt.started, now)
             if attempt.runs_model:
                 candidate.record_error()
             if verdict.scope is not Scope.REQUEST and candidate.breaker.cause in (Cause.NOT_READY, Cause.MISSING):
@@ -179,7 +179,7 @@ class OutlierDetector:
 
     def _readmit_connection(self, attempt: Attempt, now: float) -> None:
         if attempt.connection.breaker.cause is Cause.SILENT:
-            attempt.connection.breaker.invite(now)  # even a stale reply ends a silence
+            attempt.connection.breaker.allow_trial(now)  # even a stale reply ends a silence
         self._readmit(attempt, None)
 
     def _readmit(self, attempt: Attempt, candidate: Candidate | None) -> None:

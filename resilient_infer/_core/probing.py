@@ -1,7 +1,8 @@
 """Active health checking: when a connection is probed, and what the result means.
 
-Source: Envoy's active health checks, but sent only when there is a question. A healthy server that answers its calls is
-asked once, for its name and version. A probe can invite a trial, but only a real call ends an ejection.
+Source: Envoy's active health checks, but sent only when there is a question. A server is probed once for its name and
+version, while it is ejected, after a loss, when its calls go unanswered, and each second on a wire that hides a drain.
+A probe can allow a trial, but only a real call ends an ejection.
 """
 
 from __future__ import annotations
@@ -82,7 +83,7 @@ class Prober:
     def _is_urgent(self, connection: Connection, rested: float, now: float) -> bool:
         if connection.breaker.state(now) == "out":
             return False
-        if not connection.liveness.is_confirmed(-1):
+        if connection.liveness.needs_probe:
             return True
         return (
             connection.probes_reach_server
@@ -133,7 +134,7 @@ class Prober:
         if candidate is None and (absent := [each for each in connection.latest_failing(now) if _is_absent(each)]):
             candidate = absent[schedule.count % len(absent)]
         identify, is_fresh = liveness.server is None, self._wire.hides_drain
-        like = self._membership.route_to_imitate(connection)
+        like = self._membership.probe_route(connection)
         self._effects.append(Probe(connection, candidate, identify, is_fresh, like, generation, liveness.answers))
 
     # What the result means
@@ -151,7 +152,7 @@ class Prober:
             elif liveness.answers == probe.answers and connection.probes_reach_server:
                 self._unanswered(connection, now)
         elif probe.generation >= connection.breaker.generation:
-            if result.server is not None and probe.generation >= liveness.doubted_in:
+            if result.server is not None and probe.generation >= liveness.doubted_generation:
                 liveness.identified(result.server)
                 self._last_server = result.server
             self.reached(connection, probe.generation, now)
@@ -162,14 +163,14 @@ class Prober:
         """A probe or a health method was answered."""
         connection.liveness.answered(generation, now, to_call=False)
         if connection.breaker.cause in (Cause.UNREACHABLE, Cause.SILENT):
-            connection.breaker.invite(now)
+            connection.breaker.allow_trial(now)
 
     def found(self, candidate: Candidate, finding: Finding, now: float) -> None:
         breaker = candidate.breaker
         if finding is Finding.READY or breaker.cause is Cause.NOT_READY:
             candidate.hosted.found(finding, now)
         if finding is Finding.READY and breaker.cause in (Cause.NOT_READY, Cause.MISSING):
-            breaker.invite(now)
+            breaker.allow_trial(now)
         elif finding is Finding.MISSING and breaker.cause is Cause.NOT_READY:
             # The finding holds for every connection to that server.
             for each in (candidate, *candidate.model.candidates):
@@ -190,7 +191,7 @@ class Prober:
 def would_refuse(candidate: Candidate, now: float) -> bool:
     """Whether probes say that its model is not ready. They may be wrong, so a recent refusal is needed too."""
     cause, hosted = candidate.cause, candidate.hosted
-    if cause is None or not cause.passes or hosted.finding is not Finding.NOT_READY:
+    if cause is None or not cause.is_transient or hosted.finding is not Finding.NOT_READY:
         return False
     return now - hosted.found_at < NOT_READY_HOLDS and now - hosted.refused_at < LONGEST_EJECTION
 

@@ -50,12 +50,12 @@ class Retries:
         self._lacking: set[Connection] = set()  # they said that they do not have the model
         self._lost_on: dict[Endpoint, float] = {}  # and when the lost attempt was sent
         self._stuck: set[Attempt] = set()
-        self._reply_is_refusal = True
+        self._reply_explains_little = True
         self._has_loan = False
         self.stop: Reason | None = None  # set once no further attempt is allowed
         self.reply: object = None  # the failure that explains most
         self.paused_until: dict[Backend, float] = {}
-        self.lost_in = -1  # the next attempt needs a connection that has answered since this generation
+        self.lost_generation = -1  # the next attempt needs a connection that has answered since this generation
         self.owes_token = False
         self.fault: tuple[Attempt, object] | None = None  # the first, with its reply
         self.met_rejecting_endpoint = False  # such as one whose TLS settings do not agree with ours
@@ -65,23 +65,30 @@ class Retries:
         return bool(self._lacking)
 
     @property
+    def is_judged(self) -> bool:
+        """Whether a model or a server has looked at the request, and turned it down."""
+        return self.fault is not None or self.stop is Reason.CALLER_ERROR
+
+    @property
     def allows_hedge(self) -> bool:
         """Only refusals leave that open. After anything else the call has had its second execution."""
-        return not (self.stop or self.lost_in >= 0 or self.fault or self.paused_until)
+        return not (self.stop or self.lost_generation >= 0 or self.fault or self.paused_until)
 
     def add(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         connection, scope = attempt.connection, verdict.scope
         self._tried.add(connection)
         # A refusal explains less than a failure of the request itself, so it does not replace one.
-        is_refusal = verdict.is_refusal and scope is not Scope.QUEUE and verdict.outcome is not Outcome.CALLER_ERROR
-        if self._reply_is_refusal or not is_refusal:
-            self.reply, self._reply_is_refusal = reply, is_refusal
+        explains_little = (
+            verdict.is_refusal and scope is not Scope.QUEUE and verdict.outcome is not Outcome.CALLER_ERROR
+        )
+        if self._reply_explains_little or not explains_little:
+            self.reply, self._reply_explains_little = reply, explains_little
         if scope is Scope.QUEUE or verdict.retry_after:
             self.paused_until[connection.backend] = now + verdict.retry_after
         # Output that was delivered must not be repeated, unless the request never left in the first place.
         may_repeat = attempt.resendable or verdict.progress is Progress.NOT_RUN
         if scope is Scope.REQUEST:
-            self.stop = FINAL[verdict.outcome]
+            self.stop = FINAL.get(verdict.outcome, Reason.NO_RETRY_LEFT)
         elif not may_repeat or (attempt.is_committed and verdict.outcome is not Outcome.NOT_SENT):
             self.halt(Reason.NOT_IDEMPOTENT)
         elif scope is Scope.QUEUE:
@@ -114,7 +121,7 @@ class Retries:
             return False
         breaker = candidate.breaker
         if candidate.connection in self._lacking and breaker.cause is Cause.MISSING:
-            return breaker.is_invited  # a probe has found the model there since
+            return breaker.has_passed_probe  # a probe has found the model there since
         return not self._asks_again(candidate, now) or self._model.retries.allows()
 
     def history(self, candidate: Candidate) -> History:
@@ -182,7 +189,10 @@ class Retries:
 
     def _doubt_others(self, attempt: Attempt) -> None:
         """Whatever happened to this attempt may have happened to other connections too, or to our own network."""
-        self.lost_in, self._lost_on[attempt.connection.endpoint] = self._cluster.outliers.generation, attempt.started
+        self.lost_generation, self._lost_on[attempt.connection.endpoint] = (
+            self._cluster.outliers.generation,
+            attempt.started,
+        )
 
 
 def _began_to_refuse(attempt: Attempt, now: float) -> bool:

@@ -122,17 +122,18 @@ class RoutedCall(Call):
         cluster = self.cluster
         for attempt in self.live:
             retries.add_stuck(attempt)
-        if self.live and (retries.stop is Reason.LOST_TWICE or not (retries.stop or retries.may_rescue())):
-            cluster.waiters.leave(self)
-            return None  # no server has judged the request, and a stuck attempt may yet answer
         if retries.stop is not None:
             return self._fail(retries.stop, now)
+        if self.live and not retries.may_rescue():
+            return self._fail(Reason.NO_RETRY_LEFT, now)
         # After a fault or a full queue, a new connection to the same server would only add to its load.
         everyone = self._candidates() if retries.owes_token and not cluster.membership.has_peers else self._choices(now)
         allowed = [each for each in everyone if retries.allows(each, now) and self._could_rescue(each, now)]
         unconfirmed = set()
-        if retries.lost_in >= 0:  # a connection that has said nothing since may be dead too
-            unconfirmed = {each for each in allowed if not each.connection.liveness.is_confirmed(retries.lost_in)}
+        if retries.lost_generation >= 0:  # a connection that has said nothing since may be dead too
+            unconfirmed = {
+                each for each in allowed if not each.connection.liveness.is_confirmed(retries.lost_generation)
+            }
         held = self._held(allowed, now)
         best = balancer.choose(
             self.model,
@@ -148,7 +149,7 @@ class RoutedCall(Call):
         if best in unconfirmed:
             others = [each for each in allowed if each in unconfirmed and each.cause is None]
             for each in (best, *others[: int(probing.RESERVE)]):
-                cluster.prober.probe_now(each.connection, None, retries.lost_in, now)
+                cluster.prober.probe_now(each.connection, None, retries.lost_generation, now)
             return self._wait(allowed, "an answer", now)
         if not retries.can_pay():
             return self._wait([], "a refund", now) if retries.may_get_refund() else self._fail(Reason.BUDGET, now)
@@ -157,13 +158,15 @@ class RoutedCall(Call):
             return self._resend(best, now)
         if not hedging.can_afford(doubtful, self.deadline, now):
             return self._wait([], doubtful.connection, now)
+        if self._hedge is not None:
+            self._hedge.settle(None)  # its copy has failed
         self._hedge = hedging.Hedge(self.model)
         self._hedge.sent(attempt := self._resend(best, now), doubtful, now)
         return attempt
 
     def _could_rescue(self, candidate: Candidate, now: float) -> bool:
         """Whether a rescue there could help. On the same server it helps only if the connection is what failed."""
-        if self.live and candidate.cause is not None and not (candidate.cause.passes or candidate.has_room(now)):
+        if self.live and candidate.cause is not None and not (candidate.cause.is_transient or candidate.has_room(now)):
             return False  # a last resort is no better than where the call is
         for attempt in self.live:
             stuck = attempt.connection
@@ -208,7 +211,7 @@ class RoutedCall(Call):
         paused = [each for each in allowed if retries.is_paused(each, now)]
         if any(self._free_at(each, now) > now for each in allowed if each not in paused):
             return self._queue(everyone, now)
-        # A large cluster's members change with each tick of an outage, so the usual line is not named after them.
+        # The line's key is None if any candidate will do, so that a change of members does not move every waiter.
         is_any = len(allowed) == len(everyone) and everyone is self.model.candidates
         awaited = (None if is_any else tuple(allowed), tuple(paused))
         if paused:
@@ -219,10 +222,10 @@ class RoutedCall(Call):
         elif not any(each.cause is None for each in allowed):
             if retries.fault is not None:
                 return self._fail(Reason.NO_RETRY_LEFT, now)
-            if retries.met_rejecting_endpoint and not self.live:
+            if retries.met_rejecting_endpoint:
                 return self._fail(Reason.CALLER_ERROR, now)
             may_turn_up = any(each.hosted.was_seen and each.cause is not Cause.MISSING for each in allowed)
-            if retries.met_unknown_model and not (may_turn_up or self.live):
+            if retries.met_unknown_model and not may_turn_up:
                 return self._fail(Reason.UNKNOWN_MODEL, now)
         return self._wait(allowed, awaited, now)
 
@@ -241,7 +244,7 @@ class RoutedCall(Call):
         """Waits out an outage."""
         cluster, lookups = self.cluster, self.cluster.lookups
         if not self.live:
-            if lookups.is_refused and not allowed:
+            if lookups.is_misconfigured and not allowed:
                 self._give_up(Reason.BAD_TARGET, lookups.failure, now)
                 return None
             has_answered = cluster.membership.has_answered
@@ -249,7 +252,8 @@ class RoutedCall(Call):
             began = cluster.outages.began(self.model, limit, now, is_newcomer=not self.is_waiting)
             self._outage_began, self._waiting_since = min(self._outage_began, began), min(self._waiting_since, now)
             ends = min(
-                self._waiting_since + self.spec.wait_limit, inf if self.spec.patient else self._outage_began + limit
+                self._waiting_since + self.spec.wait_limit,
+                inf if self.spec.has_own_timeout else self._outage_began + limit,
             )
             if now >= ends:
                 return self._stop_waiting(allowed, now)
@@ -274,5 +278,9 @@ class RoutedCall(Call):
 
     def _fail(self, reason: Reason, now: float) -> Attempt | None:
         """Returns None, as the attempt to send."""
+        # That an attempt is stuck is a guess, so it is waited for. Only a copy's own answer can take its place.
+        if self.live and (not self._failures().is_judged or any(map(hedging.may_be_needless, self.live))):
+            self._join(reason, now)
+            return None
         self._give_up(reason, self._failures().reply if self.history else self._last_cause(), now)
         return None

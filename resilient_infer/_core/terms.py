@@ -24,7 +24,7 @@ class CallSpec:
     model: str = ""
     version: str = ""
     size: int = 0  # of the request, in bytes
-    patient: bool = False  # the caller chose a time limit, so the policy's max_wait does not apply
+    has_own_timeout: bool = False  # the caller chose a time limit, so the policy's max_wait does not apply
     idempotent: bool | None = None  # for this call, whatever the policy says
     wait_limit: float = inf  # for getting an endpoint, where the call as a whole has no deadline
 
@@ -74,7 +74,7 @@ class Verdict:
     scope: Scope = Scope.REQUEST
     waiting_helps: bool = False  # the cause passes by itself, as a restart does
     why: str = ""  # fixed words that are safe to log, unlike the server's own
-    retry_after: float = 0.0  # how long to stay away; infinite forbids a retry
+    retry_after: float = 0.0  # how long to stay away; for a full queue, infinite forbids a retry
     is_answer: bool = False  # a health method returns False for this, instead of raising
 
     @property
@@ -103,7 +103,7 @@ class Listing:
     addresses: tuple[str, ...] | None  # None if the source itself failed, so that the last listing stands
     leaving: tuple[str, ...] = ()  # still serving, but to be used only if nothing else does
     problem: str = ""  # why there are no addresses, in words for the caller
-    is_refusal: bool = False  # the problem is one of configuration, so waiting will not help
+    is_misconfigured: bool = False  # the problem is one of configuration, so waiting will not help
     is_doubtful: bool = False  # an empty answer may be a fault of the source
 
 
@@ -113,7 +113,7 @@ class Wire:
 
     cancel_stops_work: bool = True
     cancel_harms_server: bool = False  # so an attempt runs on when its caller has gone
-    hears_out_misses: bool = False  # a reply that comes after the deadline is awaited, since it measures the queue
+    awaits_late_replies: bool = False  # a reply that comes after the deadline is awaited, since it measures the queue
     hides_drain: bool = False  # a stopping server goes on serving old connections, and cannot exit while one is open
     pools_sockets: bool = False  # a connection is any number of sockets, each with one request at a time
 
@@ -127,7 +127,7 @@ class Server:
 
 
 class Question(Enum):
-    """What a server may be asked besides a caller's own requests. Each protocol has its words for these."""
+    """What a server may be asked besides a caller's own requests. The protocols turn these into messages."""
 
     SERVER = auto()  # its name and version
     SERVER_READY = auto()

@@ -146,7 +146,7 @@ class Calls:
 
     def _request(self, spec: CallSpec, encoded: Encoded[Any], options: Options) -> Request:
         timeout = checked_timeout("timeout", options.timeout)
-        spec.patient = timeout is not None
+        spec.has_own_timeout = timeout is not None
         own, given, defaults = self._headers, headers.source(options.headers), encoded.headers
 
         def for_attempt() -> Any:

@@ -47,7 +47,7 @@ _FAMILIES = {
     "kserve-v1": _Family(KServeV1Codec, "v1/models"),
     # A cancel that arrives with the reply makes TorchServe restart the worker.
     "torchserve-grpc": _Family(TorchServeGrpcCodec, wire={"cancel_stops_work": False, "cancel_harms_server": True}),
-    "torchserve-http": _Family(TorchServeHttpCodec, "ping", {"hears_out_misses": True}),
+    "torchserve-http": _Family(TorchServeHttpCodec, "ping", {"awaits_late_replies": True}),
 }
 
 

@@ -85,7 +85,7 @@ class Stream:
     # The caller's side
 
     def submit(self, spec: TritonSpec, body: bytes, request_id: str, context: object) -> None:
-        spec.stream, spec.patient = self._pin, self._deadline < inf
+        spec.stream, spec.has_own_timeout = self._pin, self._deadline < inf
         encoded = Request(spec, body, self._headers, None)
         request = StreamRequest(self._session, encoded, request_id, context, self._place, self._sender)
         with self._lock:

@@ -43,13 +43,13 @@ class AddressFile:
 
     def parse(self, contents: bytes) -> Listing:
         if len(contents) > MAX_SIZE:
-            return Listing(None, problem=f"{self.path} is too large to be a list of addresses", is_refusal=True)
+            return Listing(None, problem=f"{self.path} is too large to be a list of addresses", is_misconfigured=True)
         addresses: set[str] = set()
         for number, line in enumerate(re.split(r"\r\n?|\n", _decode(contents)), 1):
             try:
                 addresses.update(parse_listed(_BETWEEN_ADDRESSES.split(_COMMENT.sub("", line)), self.dialect))
             except ValueError as error:
-                return Listing(None, problem=f"{self.path}, line {number}: {error}", is_refusal=True)
+                return Listing(None, problem=f"{self.path}, line {number}: {error}", is_misconfigured=True)
         return Listing(tuple(sorted(addresses)), problem="" if addresses else f"{self.path} lists no address")
 
 
@@ -64,8 +64,10 @@ class _Reader:
         except FileNotFoundError:
             return Listing((), problem=f"{self._file.path} does not exist", is_doubtful=True)
         except OSError as error:
-            is_refusal = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
-            return Listing(None, problem=f"cannot read {self._file.path}: {error.strerror}", is_refusal=is_refusal)
+            is_misconfigured = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
+            return Listing(
+                None, problem=f"cannot read {self._file.path}: {error.strerror}", is_misconfigured=is_misconfigured
+            )
 
     def _settled(self) -> Listing:
         began = since = time.monotonic()

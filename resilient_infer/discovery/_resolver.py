@@ -74,7 +74,7 @@ class UsersResolver:
         try:
             addresses = tuple(sorted(set(parse_listed(_strings(answer), self._dialect))))
         except ValueError as error:
-            return Listing(None, problem=f"{method}: {error}", is_refusal=True)
+            return Listing(None, problem=f"{method}: {error}", is_misconfigured=True)
         return Listing(addresses, problem="" if addresses else f"{method} returned no address")
 
 

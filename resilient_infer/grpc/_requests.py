@@ -108,7 +108,7 @@ class Method:
         seconds, headers = checked_timeout("client_timeout", timeout), header_source(metadata)
         body = self.encode(request) if self.encode else request
         spec = triton_grpc.describe(self.name, request, len(body))
-        spec.patient = seconds is not None
+        spec.has_own_timeout = seconds is not None
         return Request(spec, GrpcMessage(self.name, body, compression, credentials, True), headers, seconds)
 
     def prepare_inference(self, inference: Inference) -> Request:
@@ -118,7 +118,7 @@ class Method:
         seconds, head = checked_timeout("client_timeout", timeout), outline.SerializeToString()
         body = b"".join(request_parts(head, contents))
         spec = triton_grpc.describe_outline(outline, head, len(body))
-        spec.patient = seconds is not None
+        spec.has_own_timeout = seconds is not None
         return Request(spec, GrpcMessage(self.name, body, compression), header_source(metadata), seconds)
 
     def require_open(self) -> None:

@@ -164,7 +164,7 @@ class InferenceServerClient(HttpClientBase, StockClient):
             raise _PoolClosed("connection pool closed")
         request = self._prepare(method, path, body, headers, query_params)
         if self._wait_limit is not None:
-            request.spec.patient, request.spec.wait_limit = True, self._wait_limit
+            request.spec.has_own_timeout, request.spec.wait_limit = True, self._wait_limit
         return request
 
     def _run(self, request: Request) -> Response:

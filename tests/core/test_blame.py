@@ -55,6 +55,16 @@ def test_a_replica_that_fails_at_once_draws_few_calls_whatever_its_status(kind, 
     assert shares(jobs)["a"] < 0.03 * len(jobs)
 
 
+def test_a_replica_whose_trials_are_all_rejected_draws_few_calls():
+    world = World()
+    world["a"].set("loading")
+    world.calls(3)
+    world["a"].set("rejecting")
+    assert shares(world.calls(1000))["a"] < 40
+    world["a"].set("up")
+    assert shares(world.calls(600)[300:])["a"] == 100
+
+
 def test_a_replica_that_fails_every_other_call_draws_less_than_its_share():
     world = World()
     server, serve = world["a"], world["a"]._execute

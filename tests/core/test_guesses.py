@@ -125,3 +125,24 @@ def test_only_the_deadline_ends_a_call_on_a_frozen_fleet():
     world.set_all("frozen")
     job = world.call(timeout=500)
     assert (job.reason, job.took) == (Reason.DEADLINE, pytest.approx(500))
+
+
+@pytest.mark.parametrize("mode", ["full", "raising", "rejecting", "resetting"])
+def test_a_long_call_on_a_blocking_server_outlasts_the_failure_of_its_copy(mode):
+    world = World(policy=Policy(hedging=False))
+    block_probes_while_running(world, Server(survives_cancel=True, answers_while_busy=False))
+    world.calls(60)
+    job = world.start(duration=lambda _: 35)
+    for name in set("abc") - set(job.route):
+        world[name].set(mode)
+    world.run(36)
+    assert (job.reason, len(job.sent) > 1) == (None, True)
+
+
+@pytest.mark.parametrize(("trait", "reason"), [("bad", Reason.CALLER_ERROR), ("raises", Reason.NO_RETRY_LEFT)])
+def test_the_error_of_a_copy_is_the_answer_to_a_call_on_a_frozen_replica(trait, reason):
+    world = warmed(2)
+    job = world.start(**{trait: True})
+    world[job.route[0]].set("frozen")
+    world.run(3)
+    assert job.reason is reason

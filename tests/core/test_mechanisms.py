@@ -37,7 +37,7 @@ def test_time_alone_does_not_end_an_ejection_where_a_trial_could_hang(cause):
     subject = Breaker()
     eject(subject, cause)
     assert subject.state(1e9) == "out"
-    subject.invite(5)
+    subject.allow_trial(5)
     assert subject.state(5) == "recovering"
 
 

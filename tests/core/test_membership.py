@@ -114,7 +114,7 @@ def test_a_leaving_replica_finishes_its_calls_and_is_used_only_if_nothing_else_s
 
 def test_a_refusal_fails_calls_at_once_but_only_if_there_is_no_replica():
     world = World(1, dns=True)
-    refusal = world.listing = Listing(None, problem="forbidden", is_refusal=True)
+    refusal = world.listing = Listing(None, problem="forbidden", is_misconfigured=True)
     job = world.call(timeout=30)
     assert job.reason is Reason.BAD_TARGET and job.took < 0.1
     world.run(10)

@@ -13,7 +13,7 @@ from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
 from .world import HTTP, World, failed, run_together
 
 TORCHSERVE = Wire(cancel_stops_work=False, cancel_harms_server=True)
-TORCHSERVE_HTTP = replace(HTTP, hears_out_misses=True)
+TORCHSERVE_HTTP = replace(HTTP, awaits_late_replies=True)
 SERVICE, SECONDS = 0.1, 30
 
 

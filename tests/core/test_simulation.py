@@ -89,8 +89,8 @@ def test_invariants_hold_under_random_faults(seed):
     assert len(world.seen(CallFailed)) == len(failed(world.jobs))
     for model in world.cluster.models.values():
         assert 0 <= model.retries.tokens <= budget.CAPACITY
-        assert -2 * budget.CAPACITY <= model.hedges.tokens <= budget.CAPACITY
-        assert -2 * budget.CAPACITY <= model.copies.tokens <= budget.CAPACITY
+        assert -2 * budget.CAPACITY <= model.slow_hedges.tokens <= budget.CAPACITY
+        assert -2 * budget.CAPACITY <= model.all_copies.tokens <= budget.CAPACITY
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -168,7 +168,7 @@ class Job:
         self.deadline = inf if timeout is None else world.now + timeout
         self.sent, self.executions, self._timer = [], 0, inf
         self._can_block, self._blocked_in, self.blocked = can_block, None, False
-        spec.patient = timeout is not None
+        spec.has_own_timeout = timeout is not None
         self.call = new_call(world.triton, spec, policy, self.deadline, world.now)
         self.call.owner = self
         self.step()

@@ -44,7 +44,7 @@ def configure(monkeypatch, tmp_path):
 def refusal():
     with Follower() as follower:
         listing = follower.next()
-    assert (listing.addresses, listing.is_refusal) == (None, True)
+    assert (listing.addresses, listing.is_misconfigured) == (None, True)
     assert SECRET not in listing.problem
     return listing.problem
 

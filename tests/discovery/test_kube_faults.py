@@ -70,7 +70,7 @@ def test_after_a_bad_reply_the_last_listing_stands_and_it_lists_again(serve, sta
     with Follower() as follower:
         first, failed, again = follower.next(), follower.next(), follower.next()
     assert first == again and first.addresses == ("192.0.2.1:8001",)
-    assert (failed.addresses, failed.is_refusal) == (None, False)
+    assert (failed.addresses, failed.is_misconfigured) == (None, False)
     assert words in failed.problem
 
 

@@ -87,7 +87,7 @@ def test_null_fields():
 )
 def test_an_empty_service_is_explained_and_is_no_refusal(slices, words):
     listing = listed(*slices)
-    assert (listing.addresses, listing.is_refusal, listing.is_doubtful) == ((), False, False)
+    assert (listing.addresses, listing.is_misconfigured, listing.is_doubtful) == ((), False, False)
     assert words in listing.problem
 
 

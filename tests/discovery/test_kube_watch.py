@@ -65,7 +65,7 @@ def test_every_kind_of_change_is_followed(namespace):
         assert follower.next().leaving == tuple(at(B))
         namespace.put_slice("one", A, ports=[("renamed", 8001)])
         refused = follower.next()
-        assert refused.is_refusal and "renamed (8001)" in refused.problem
+        assert refused.is_misconfigured and "renamed (8001)" in refused.problem
         namespace.put_slice("one", A)
         assert follower.next().addresses == tuple(at(A))
         namespace.put_slice("one", A, service="relabelled")
@@ -127,7 +127,7 @@ def test_each_kind_of_user(namespace, tmp_path, kind):
     namespace.use_kubeconfig(users[kind])
     with Follower() as follower:
         refused = follower.next()
-        assert (refused.addresses, refused.is_refusal) == (None, True)
+        assert (refused.addresses, refused.is_misconfigured) == (None, True)
         assert f'User "{"ada" if "certificate" in kind else user}" cannot list' in refused.problem
         assert token not in refused.problem
         role, binding = yaml.safe_load_all(refused.problem.partition("\n\n")[2])
@@ -147,7 +147,7 @@ def test_a_rotated_token_takes_effect(namespace, short_watches, tmp_path, kind):
     rotate("expired")
     with Follower() as follower:
         refused = follower.next()
-        assert refused.is_refusal and "401" in refused.problem
+        assert refused.is_misconfigured and "401" in refused.problem
         rotate(namespace.server.admin_token)
         follower.sees()
         if kind == "pod":  # while the old token is still good
@@ -171,7 +171,7 @@ def test_once_it_has_worked_a_refusal_must_last_to_count(namespace, short_watche
     with Follower() as follower:
         follower.sees()
         namespace.use_pod("expired")
-        assert [(each.addresses, each.is_refusal) for each in (follower.next(), follower.next())] == [
+        assert [(each.addresses, each.is_misconfigured) for each in (follower.next(), follower.next())] == [
             (None, False),
             (None, True),
         ]
@@ -207,7 +207,7 @@ def test_verifying_the_server(namespace, tmp_path, cluster, words):
     with Follower() as follower:
         listing = follower.next()
     assert words in listing.problem
-    assert listing.is_refusal == (listing.addresses is None)
+    assert listing.is_misconfigured == (listing.addresses is None)
 
 
 @contextlib.contextmanager
@@ -253,7 +253,7 @@ def test_a_frozen_server_is_noticed_and_does_not_hold_up_stop(namespace, short_w
         follower.sees(*at(A))
         namespace.server.freeze()
         silent = follower.next()
-        assert (silent.addresses, silent.is_refusal) == (None, False)
+        assert (silent.addresses, silent.is_misconfigured) == (None, False)
         assert "does not answer" in silent.problem
 
         monkeypatch.setattr(api, "CONNECT_TIMEOUT", 600)
@@ -276,7 +276,7 @@ def test_after_a_restart_or_a_410_it_lists_again(namespace, monkeypatch):
     with Follower() as follower:
         follower.sees(*at(A))
         server.stop()
-        assert not follower.next(lambda listing: "Connection refused" in listing.problem).is_refusal
+        assert not follower.next(lambda listing: "Connection refused" in listing.problem).is_misconfigured
         server.ensure_running()
         namespace.put_slice("three", C)
         follower.sees(*at(A, C))
@@ -288,6 +288,6 @@ def test_after_a_restart_or_a_410_it_lists_again(namespace, monkeypatch):
     with Follower() as follower:
         assert follower.next().addresses == tuple(at(A, B))
         expired = follower.next()
-        assert (expired.addresses, expired.is_refusal) == (None, False)
+        assert (expired.addresses, expired.is_misconfigured) == (None, False)
         assert "410: too old resource version" in expired.problem
         assert follower.next().addresses == tuple(at(A, C))

@@ -107,7 +107,7 @@ def test_a_file_that_never_rests_changes_nothing(file):
 )
 def test_a_bad_line_is_named(file, line, words):
     listing = file.poll(f"a:1\r\n\r\n{line}\r\n")
-    assert (listing.addresses, listing.is_refusal) == (None, True)
+    assert (listing.addresses, listing.is_misconfigured) == (None, True)
     assert listing.problem.startswith(f"{file.path}, line 3: ")
     assert words in listing.problem
 
@@ -116,7 +116,7 @@ def test_what_is_no_list_is_refused(file):
     assert "too large" in file.poll(OLD * 100_000).problem
     file.path.unlink()
     file.path.mkdir()
-    assert file.poll().is_refusal
+    assert file.poll().is_misconfigured
 
 
 def addresses_of(client):

@@ -142,7 +142,7 @@ class _Watch:
         try:
             self._announce(merge(self._slices.values(), self._target.port, self._label))
         except Refusal as refusal:  # the watch goes on, since the ports may yet change
-            self._announce(Listing(None, problem=str(refusal), is_refusal=True))
+            self._announce(Listing(None, problem=str(refusal), is_misconfigured=True))
 
     def _announce(self, listing: Listing) -> None:
         if listing != self._published and not self._stopped.is_set():
@@ -168,7 +168,9 @@ class _Watch:
         error = _error(state)
         # The text of an error that is not ours might quote a secret.
         cause = str(error) if isinstance(error, Problem) else f"the reply could not be read ({type(error).__name__})"
-        self._announce(Listing(None, problem=f"cannot follow {self._label}: {cause}", is_refusal=self._is_refused()))
+        self._announce(
+            Listing(None, problem=f"cannot follow {self._label}: {cause}", is_misconfigured=self._is_refused())
+        )
 
     def _is_refused(self) -> bool:
         if self._refused_since is None:

@@ -102,7 +102,7 @@ class InferenceServerClient(HttpClientBase, AsyncClientBase, StockClient):
         if self._resilient_session.closed:
             raise RuntimeError("Session is closed")
         request = self._prepare(method, path, body, headers, query, self._time_limit)
-        request.spec.patient = self._time_limit not in (None, STOCK_TIMEOUT)
+        request.spec.has_own_timeout = self._time_limit not in (None, STOCK_TIMEOUT)
         ending = await dispatch.run_async(self._resilient_session, request)
         return _Response(refuse_web_page(request, self._conclude(ending, self._native_error)))
 
