@@ -74,7 +74,7 @@ def choose(
     best, best_rank, best_cost = None, _PLAIN, inf
     count, turn = len(candidates), next(model.turns)
     for offset in range(count):
-        if offset >= MOST_COMPARED and best_rank[0] is _Grade.READY:
+        if offset >= MOST_COMPARED and affinity is None and best_rank[0] is _Grade.READY:
             break
         candidate = candidates[(turn + offset) % count]
         if is_plain and candidate.breaker.is_unrestricted and candidate.connection.breaker.is_unrestricted:
@@ -119,8 +119,7 @@ def _grade(candidate: Candidate, tried: History, now: float, *, is_held: bool) -
 
 def _keeps_affinity(candidate: Candidate, is_first: bool, now: float) -> bool:
     """Affinity yields to an ejection but not to slow start, which would scatter calls that belong together."""
-    states = (candidate.connection.breaker.state(now), candidate.breaker.state(now))
-    return "out" not in states if is_first else candidate.cause is None
+    return candidate.cause is None or (is_first and candidate.has_room(now))
 
 
 def _cost(candidate: Candidate, now: float) -> float:

@@ -75,8 +75,11 @@ def can_afford(first: Attempt, deadline: float, now: float) -> bool:
     model = first.candidate.model
     if now < lateness.stalls_at(first):
         return model.all_copies.allows() and model.slow_hedges.allows()
-    is_last_chance = now - first.started >= min(LAST_CHANCE, (deadline - first.started) / 2)
-    return model.all_copies.allows(on_credit=first.candidate.is_outrun or is_last_chance)
+    return model.all_copies.allows(on_credit=first.candidate.is_outrun or now >= last_chance_at(first, deadline))
+
+
+def last_chance_at(first: Attempt, deadline: float) -> float:
+    return first.started + min(LAST_CHANCE, (deadline - first.started) / 2)
 
 
 def may_be_needless(stuck: Attempt) -> bool:

@@ -27,21 +27,19 @@ LONGEST_CALL = 60.0  # the slowest model that the defaults are meant for; it sta
 # Bounds on how long calls may go unanswered before a probe asks why. With the probe's timeout, the lower one
 # notices a frozen server in 1.5 s, which leaves half of a 3 s deadline.
 QUIET_LEAST, QUIET_MOST = 0.3, 5.0
-SLOWEST_UPLOAD = 100_000  # bytes a second; a probe may be waiting behind requests that are sent no faster
+SLOWEST_UPLOAD = 100_000  # bytes a second; an upload, or a probe behind it, is given this long at most
 
 
 def slow_at(attempt: Attempt) -> float:
     latency = attempt.latency
     if latency is None or latency.usual is None:
         return inf
-    return stalls_at(attempt) if latency.slow is None else attempt.sent_at + latency.slow
+    return stalls_at(attempt) if latency.slow is None else _sent_at(attempt) + latency.slow
 
 
 def stalls_at(attempt: Attempt) -> float:
     candidate = attempt.candidate
-    # An upload to a frozen server never ends, so there the time counts from its start.
-    sent_at = attempt.started if attempt.connection.liveness.is_silent else attempt.sent_at
-    since = max(sent_at, candidate.succeeded_at)
+    since = max(_sent_at(attempt), candidate.succeeded_at)
     usual = None if attempt.latency is None else attempt.latency.usual
     if usual is None:
         return since + LONGEST_CALL
@@ -98,6 +96,16 @@ def is_silence_explained(connection: Connection, now: float, *, work_blocks_prob
         return True
     longest = max((_far_beyond(each.latency.usual if each.latency else None) for each in attempts), default=0.0)
     return quiet_for < min(longest, sum(each.size for each in attempts) / SLOWEST_UPLOAD)
+
+
+def _sent_at(attempt: Attempt) -> float:
+    """An upload to a server that has frozen or vanished never ends, so it is not believed for ever."""
+    if not attempt.is_sending:
+        return attempt.sent_at
+    if attempt.connection.breaker.cause is not None:
+        return attempt.started
+    usual = None if attempt.latency is None else attempt.latency.usual
+    return attempt.started + min(attempt.size / SLOWEST_UPLOAD, inf if usual is None else STALL_FACTOR * usual)
 
 
 def _far_beyond(latency: float | None, calls: int = 1) -> float:

@@ -180,7 +180,7 @@ class OneAddress(Membership):
                 self._swap(connection, successor, now)
             elif successor.liveness.failed_probes:
                 del self._successors[connection]
-                self._expires[connection] = max(self._expires[connection], now + 2 * REPLACE_EVERY)
+                self._expires[connection] = max(self._expires.get(connection, now), now + 2 * REPLACE_EVERY)
         elif self._has_expired(connection, now):
             if len(self._open) > self._least and now - self._all_needed_at > LIFETIME[0]:
                 self._close(connection)

@@ -122,7 +122,7 @@ class OutlierDetector:
             return False
         # Log once for the endpoint, not once for each of its connections.
         announced = connection.endpoint.out.get(label)
-        if announced is None or (announced is breaker and breaker.cause is not cause):
+        if breaker.cause is not cause and (announced is None or announced is breaker):
             connection.endpoint.went_out(label, breaker)
             self._announce(connection, candidate, "out", why)
         self.generation += 1

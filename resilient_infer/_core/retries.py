@@ -77,6 +77,8 @@ class Retries:
     def add(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         connection, scope = attempt.connection, verdict.scope
         self._tried.add(connection)
+        if attempt.kind == "rescue" and verdict.is_refusal:
+            self._rescues -= 1  # it did not run, so it froze nothing
         # A refusal explains less than a failure of the request itself, so it does not replace one.
         explains_little = (
             verdict.is_refusal and scope is not Scope.QUEUE and verdict.outcome is not Outcome.CALLER_ERROR

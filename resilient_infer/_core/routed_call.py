@@ -150,13 +150,15 @@ class RoutedCall(Call):
             others = [each for each in allowed if each in unconfirmed and each.cause is None]
             for each in (best, *others[: int(probing.RESERVE)]):
                 cluster.prober.probe_now(each.connection, None, retries.lost_generation, now)
-            return self._wait(allowed, "an answer", now)
+            return self._wait(allowed, ("an answer", self._line_key(everyone, allowed)), now)
         if not retries.can_pay():
             return self._wait([], "a refund", now) if retries.may_get_refund() else self._fail(Reason.BUDGET, now)
         doubtful = next(filter(hedging.may_be_needless, self.live), None)
         if doubtful is None:
             return self._resend(best, now)
         if not hedging.can_afford(doubtful, self.deadline, now):
+            if now < (last_chance := hedging.last_chance_at(doubtful, self.deadline)):
+                self._wake_by(last_chance)
             return self._wait([], doubtful.connection, now)
         if self._hedge is not None:
             self._hedge.settle(None)  # its copy has failed
@@ -211,9 +213,7 @@ class RoutedCall(Call):
         paused = [each for each in allowed if retries.is_paused(each, now)]
         if any(self._free_at(each, now) > now for each in allowed if each not in paused):
             return self._queue(everyone, now)
-        # The line's key is None if any candidate will do, so that a change of members does not move every waiter.
-        is_any = len(allowed) == len(everyone) and everyone is self.model.candidates
-        awaited = (None if is_any else tuple(allowed), tuple(paused))
+        awaited = (self._line_key(everyone, allowed), tuple(paused))
         if paused:
             self._wake_by(min(retries.paused_until[each.connection.backend] for each in paused))
             if retries.owes_token:  # a full queue is no outage, so `max_wait` does not apply
@@ -228,6 +228,10 @@ class RoutedCall(Call):
             if retries.met_unknown_model and not may_turn_up:
                 return self._fail(Reason.UNKNOWN_MODEL, now)
         return self._wait(allowed, awaited, now)
+
+    def _line_key(self, everyone: Sequence[Candidate], allowed: list[Candidate]) -> Hashable:
+        """None if any member will do, so that a change of members does not move every waiter to a new line."""
+        return None if len(allowed) == len(everyone) and everyone is self.model.candidates else tuple(allowed)
 
     def _queue(self, candidates: Sequence[Candidate], now: float) -> Attempt | None:
         """Waits for a slot. That is no outage, so only the deadline ends it."""

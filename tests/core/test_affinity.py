@@ -134,3 +134,19 @@ def test_an_id_that_cannot_be_hashed_is_refused_and_leaves_no_count():
     with pytest.raises(TypeError, match="unhashable"):
         world.start(spec=step(([7],)))
     world.assert_at_rest()
+
+
+def test_a_replica_with_dead_workers_is_tried_by_one_start_at_a_time():
+    world = World()
+    world["a"].set("dead workers")
+    for number in range(1500):
+        world.after(number / 50, lambda number=number: world.start(spec=step(number + 1, start=True, end=True)))
+    world.assert_at_rest()
+    assert len(failed([job for job in world.jobs if job.began > 1.1])) <= 5
+
+
+def test_a_stream_stays_on_its_replica_in_a_large_fleet():
+    world, pin = World(64, latency=0.5), StreamPin()
+    world.callers(40, 5)
+    world.run(1)
+    assert len(shares(world.calls(100, spec=TritonSpec(Kind.STREAM, "m", stream=pin), duration=lambda _: 0.01))) == 1

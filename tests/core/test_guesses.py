@@ -3,11 +3,12 @@
 import pytest
 
 from resilient_infer import Policy, Reason
+from resilient_infer._core.one_address import Front
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult, Server
 from resilient_infer.events import ReplicaChanged
 
-from .world import World, failed
+from .world import HTTP, World, failed
 
 
 def warmed(replicas=3, **options):
@@ -103,7 +104,7 @@ def test_a_request_that_is_still_being_sent_is_not_late(is_timed):
 
 
 def test_an_upload_that_never_ends_is_rescued_from_a_frozen_replica():
-    world = warmed()
+    world = warmed(policy=Policy(hedging=False))
     world.calls(25, size=8_000_000)
     job = world.start(size=8_000_000, upload=1000, timeout=5)
     world[job.route[0]].set("frozen")
@@ -146,3 +147,38 @@ def test_the_error_of_a_copy_is_the_answer_to_a_call_on_a_frozen_replica(trait, 
     world[job.route[0]].set("frozen")
     world.run(3)
     assert job.reason is reason
+
+
+def test_rescues_that_are_refused_are_tried_again():
+    world = warmed(2)
+    job = world.start()
+    frozen, other = (world[name] for name in sorted("ab", key=lambda name: name not in job.route))
+    frozen.set("frozen")
+    other.set("loading")
+    world.after(8, other.set, "up")
+    world.run(10)
+    assert job.reason is None and job.kinds.count("rescue") > 2
+
+
+def test_a_last_chance_is_not_missed_behind_a_call_that_has_more_time():
+    world = World(2)
+    for server in world.servers.values():
+        server.traits = Server(survives_cancel=True, answers_while_busy=False)
+    world.calls(2)
+    world["a"].set("frozen")
+    jobs = [world.start(timeout=timeout) for timeout in (None, None, 10, 10)]
+    world.run(10)
+    assert not failed(jobs) and sum("a" in job.route for job in jobs) == 2
+
+
+@pytest.mark.parametrize("place", [{}, {"front": Front.BALANCER, "wire": HTTP}], ids=["listed", "balancer"])
+def test_an_upload_to_a_host_that_has_vanished_gets_a_copy(place):
+    world = World(2, **place)
+    world.calls(60, size=8_000_000)
+    job = world.start(size=8_000_000, upload=10**6, timeout=5)
+    server = world[job.route[0]]
+    server.set("frozen")
+    world.run(0.01)
+    server.mode = "down"  # without resetting its connections
+    world.run(5)
+    assert job.reason is None

@@ -231,3 +231,32 @@ def test_a_connection_that_was_being_replaced_when_calls_paused_is_looked_after(
         world.run(world.random.uniform(7, 9))
         assert all(each.route in membership.connections for each in membership.members)
     world.assert_at_rest()
+
+
+def test_a_call_that_waits_on_a_frozen_server_is_one_warning():
+    world = behind(3)
+    world.calls(10)
+    job = world.start(policy=Policy(idempotent=False), duration=lambda _: 5000)
+    world.traffic(10, 100, timeout=3)
+    world.run(1)
+    world.listed.remove(job.route[0])
+    world[job.route[0]].set("frozen")
+    world.run(100)
+    assert [event.state for event in world.seen(ReplicaChanged)] == ["out", "up"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_server_may_drain_and_exit_while_a_connection_is_being_renewed(seed):
+    world = behind(2, seed=seed, front=Front.BALANCER)
+    world.traffic(1, 30, timeout=1)
+    successors = world.cluster.membership._successors
+    world.run(25, until=lambda: bool(successors))
+    world.run(0.01)
+    world.connections[next(iter(successors)).route].set("loading")
+    for _ in range(2):
+        world.start(timeout=0.03)
+    world.run(0.04)
+    world.set_all("down")
+    world.after(3, world.set_all, "up")
+    world.assert_at_rest()
+    assert world.jobs[-1].reason is None

@@ -27,11 +27,11 @@ _REGISTERING = Verdict(
 
 class TritonCall(RoutedCall):
     spec: TritonSpec
-    _has_affinity = True
 
     def __init__(self, state: TritonState, spec: TritonSpec, policy: Policy, deadline: float, now: float) -> None:
         super().__init__(state.cluster, spec, policy, deadline, now)
         self._state = state
+        self._has_affinity = spec.stream is not None or spec.sequence is not None or spec.uses_shared_memory
 
     @property
     def may_copy(self) -> bool:
@@ -131,6 +131,7 @@ class DirectCall(Call):
 
     spec: TritonSpec
     _gives_up_at = inf
+    _patience = 0.0
 
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         if verdict.outcome is Outcome.SUCCESS:
@@ -145,13 +146,15 @@ class DirectCall(Call):
         assert self.spec.address is not None
         if not self.live:
             connection = self.cluster.membership.connection(self.spec.address)
-            if connection.liveness.is_silent and self.spec.patience < inf:
-                self._gives_up_at = now  # this silence cannot be the request's own doing
+            # A silence that has begun already cannot be the request's own doing.
+            if not connection.liveness.is_silent or self.spec.patience == inf:
+                self._patience = self.spec.patience
             return self._send(connection.candidate(self.model), "first", now)
         (attempt,) = self.live
         if not attempt.is_stuck:
+            self._gives_up_at = inf
             return None
-        self._gives_up_at = min(self._gives_up_at, now + self.spec.patience)
+        self._gives_up_at = min(self._gives_up_at, now + self._patience)
         if now < self._gives_up_at:
             self._wake_by(self._gives_up_at)
             return None
