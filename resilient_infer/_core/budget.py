@@ -25,7 +25,7 @@ class Budget:
         return self.tokens >= 1 - (CAPACITY if on_credit else 0)
 
     def withdraw(self, tokens: float = 1.0, *, most_debt: float = 2 * CAPACITY) -> None:
-        self.tokens = min(self.tokens, max(-most_debt, self.tokens - tokens))
+        self.tokens = max(-most_debt, self.tokens - tokens)
 
     def lend(self) -> None:
         self.withdraw()

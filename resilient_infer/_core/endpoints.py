@@ -139,7 +139,7 @@ class Model:
         self.new_limiter = new_limiter
         self.turns = itertools.count(turn)  # the balancer breaks ties in turn
         self.retries = Budget(CAPACITY)
-        self.all_copies, self.slow_hedges = Budget(FIRST_COPIES), Budget(CAPACITY)  # see `hedging`
+        self.all_copies, self.lost_copies = Budget(FIRST_COPIES), Budget(CAPACITY)  # see `hedging`
         self.candidates: list[Candidate] = []  # on the connections that were members when it was last called
         self.usage, self.cluster_usage = Usage(), shared
         self.was_seen = False  # a name that no endpoint has ever had is probably a typo
@@ -165,7 +165,7 @@ class Model:
         self.usage.calls -= 1
         self.cluster_usage.calls -= 1
         self.usage.ended_at = self.cluster_usage.ended_at = now
-        for budget in (self.retries, self.all_copies, self.slow_hedges) if is_answered else ():
+        for budget in (self.retries, self.all_copies, self.lost_copies) if is_answered else ():
             if budget.tokens < CAPACITY:
                 budget.deposit()
 

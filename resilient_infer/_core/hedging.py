@@ -1,12 +1,13 @@
 """When a late call gets a copy, and what that costs. Source: Dean and Barroso's "The Tail at Scale".
 
-Hedges are paid for from the model's budget `all_copies`, which keeps the extra executions under a tenth. A rescue is
-free, unless the silence that it answers may be only a server at work.
+Hedges are paid for. A rescue is free, unless the silence that it answers may be only a server at work. Each model has
+two budgets: `all_copies` keeps the extra executions under a tenth, and `lost_copies` keeps the useless ones under a
+hundredth.
 
     slow attempt      Hedging a busy cluster makes its tail several times worse, so the copy goes only to an idle
-                      server. Its losses go to a second budget, `slow_hedges`, so that they leave tokens for a stall.
-    stalled attempt   The copy may go to a busy server too. It is given credit if another copy has just beaten the
-                      same stall, or if this is the call's last chance.
+                      server, and needs a token from each budget.
+    stalled attempt   The copy may go to a busy server too, and has credit in `lost_copies`. It has credit in
+                      `all_copies` if another copy has just beaten the same stall, or if this is the call's last chance.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from .endpoints import Attempt, Candidate, Model
 
 COPY_COST = 1.25  # a little over a token, which leaves room under the tenth for what goes on credit
 LOSER_COST = 10.0  # a copy that loses was pure load; at this price, at most one call in a hundred has one
-WINNERS_DEBT = 0.8 * CAPACITY  # copies that win never use up the credit, which the next stall may need
+MOST_DEBT = 10 * CAPACITY  # so that hedging resumes within a thousand calls of a stall, however many it held
 LAST_CHANCE = 5 * lateness.LONGEST_CALL  # for a call without a deadline; any other's is at half its time
 RECHECK_LEAST = 0.005  # how often, at most, a withheld hedge is considered again
 
@@ -33,7 +34,6 @@ class Hedge:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._first: Attempt | None = None
-        self._is_for_stall = False
         self.attempt: Attempt | None = None
         self.withheld = ""  # why it was not sent when it was last considered
 
@@ -52,30 +52,39 @@ class Hedge:
             self.withheld, candidate = "too little of the deadline is left", None
         return candidate
 
-    def sent(self, copy: Attempt, first: Attempt, now: float) -> None:
-        self.attempt, self._first, self._is_for_stall = copy, first, now >= lateness.stalls_at(first)
-        self._model.all_copies.withdraw(COPY_COST, most_debt=WINNERS_DEBT if first.candidate.is_outrun else CAPACITY)
+    def sent(self, copy: Attempt, first: Attempt) -> None:
+        self.attempt, self._first = copy, first
+        self._model.all_copies.withdraw(COPY_COST, most_debt=MOST_DEBT)
+        self._model.lost_copies.withdraw()  # until it has won, so that only a few are at stake at once
 
     def refused(self) -> None:
         """The copy did not run, so it costs nothing and may be sent elsewhere."""
         self.attempt = None
         self._model.all_copies.deposit(COPY_COST)
+        self._model.lost_copies.deposit(1)
 
     def settle(self, winner: Attempt | None) -> None:
         if self.attempt is None or self._first is None:
             return
         if winner is None or winner is self._first:
-            budget = self._model.all_copies if self._is_for_stall else self._model.slow_hedges
-            budget.withdraw(LOSER_COST)
+            self._model.lost_copies.withdraw(LOSER_COST - 1)
         else:
+            self._model.lost_copies.deposit(1)
             self._first.candidate.mark_outrun()
 
 
 def can_afford(first: Attempt, deadline: float, now: float) -> bool:
     model = first.candidate.model
     if now < lateness.stalls_at(first):
-        return model.all_copies.allows() and model.slow_hedges.allows()
-    return model.all_copies.allows(on_credit=first.candidate.is_outrun or now >= last_chance_at(first, deadline))
+        return model.all_copies.allows() and model.lost_copies.allows()
+    if not model.lost_copies.allows(on_credit=True):
+        return False
+    # On a server that runs one request at a time, a whole queue stalls behind each long one. So there the credit
+    # has a limit, until the stall has lasted longer than a request may take.
+    is_outrun, server = first.candidate.is_outrun, first.connection.liveness.server
+    is_routine = server is not None and not server.answers_while_busy and now - first.started < lateness.LONGEST_CALL
+    is_unlimited = (is_outrun and not is_routine) or now >= last_chance_at(first, deadline)
+    return is_unlimited or model.all_copies.allows(on_credit=is_outrun)
 
 
 def last_chance_at(first: Attempt, deadline: float) -> float:

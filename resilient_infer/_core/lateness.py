@@ -95,7 +95,12 @@ def is_silence_explained(connection: Connection, now: float, *, work_blocks_prob
     if work_blocks_probes and quiet_for < _far_beyond(latency, max(connection.backend.running, 1)):
         return True
     longest = max((_far_beyond(each.latency.usual if each.latency else None) for each in attempts), default=0.0)
-    return quiet_for < min(longest, sum(each.size for each in attempts) / SLOWEST_UPLOAD)
+    return quiet_for < min(longest, longest_upload(connection))
+
+
+def longest_upload(connection: Connection) -> float:
+    """How long its requests could take to arrive. The last bytes of one that has been sent may still be in a buffer."""
+    return sum(each.size for each in connection.attempts) / SLOWEST_UPLOAD
 
 
 def _sent_at(attempt: Attempt) -> float:

@@ -182,7 +182,7 @@ class Prober:
         server = self.server_of(connection)
         blocks = server is None or not server.answers_while_busy
         if not lateness.is_silence_explained(connection, now, work_blocks_probes=blocks):
-            is_uploading = any(each.is_sending for each in connection.attempts)
+            is_uploading = lateness.longest_upload(connection) > PROBE_TIMEOUT
             connection.liveness.fell_silent(may_be_working=blocks or is_uploading)
             why, generation = "it answers neither calls nor probes", self._outliers.generation
             self._outliers.eject(connection, None, Cause.SILENT, why, None, generation, now)

@@ -78,7 +78,8 @@ class RoutedCall(Call):
 
     def _decide(self, now: float) -> Attempt | None:
         for attempt in self.live:
-            if not (attempt.is_stuck and attempt.resendable):
+            # The mark is as old as the last tick, and the server may have answered something since.
+            if not (attempt.is_stuck and attempt.resendable and lateness.is_stuck(attempt, now)):
                 self.cluster.waiters.leave(self)
                 return self._consider_hedge(attempt, now)
         is_limited = self._is_limited(now)
@@ -163,7 +164,7 @@ class RoutedCall(Call):
         if self._hedge is not None:
             self._hedge.settle(None)  # its copy has failed
         self._hedge = hedging.Hedge(self.model)
-        self._hedge.sent(attempt := self._resend(best, now), doubtful, now)
+        self._hedge.sent(attempt := self._resend(best, now), doubtful)
         return attempt
 
     def _could_rescue(self, candidate: Candidate, now: float) -> bool:
@@ -198,7 +199,7 @@ class RoutedCall(Call):
             was_withheld = hedge.withheld
             free = [each for each in self._choices(now) if self._free_at(each, now) <= now]
             if (candidate := hedge.choose(first, free, self.deadline, now)) is not None:
-                hedge.sent(attempt := self._send(candidate, "hedge", now), first, now)
+                hedge.sent(attempt := self._send(candidate, "hedge", now), first)
                 return attempt
             if not was_withheld:
                 cluster.effects.append(HedgeWithheld(cluster.target, self.model.label, hedge.withheld))

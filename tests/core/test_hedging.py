@@ -128,7 +128,7 @@ def test_every_call_on_a_hung_model_gets_a_copy_though_probes_pass():
     jobs = [world.start() for _ in range(90)]
     world.run(3)
     assert not failed(jobs)
-    assert world.cluster.models["m", ""].all_copies.allows(on_credit=True), "credit is left for the next stall"
+    assert world.cluster.models["m", ""].lost_copies.tokens > 0
 
 
 @pytest.mark.parametrize("wire", [Wire(), HTTP])

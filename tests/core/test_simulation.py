@@ -3,7 +3,7 @@
 import pytest
 
 from resilient_infer import Outcome, Policy, Reason
-from resilient_infer._core import budget
+from resilient_infer._core import budget, hedging
 from resilient_infer._core.one_address import Front
 from resilient_infer._core.terms import CallSpec, Kind, Listing, Server, Wire
 from resilient_infer._triton.core.terms import SequenceStep, TritonSpec
@@ -89,8 +89,8 @@ def test_invariants_hold_under_random_faults(seed):
     assert len(world.seen(CallFailed)) == len(failed(world.jobs))
     for model in world.cluster.models.values():
         assert 0 <= model.retries.tokens <= budget.CAPACITY
-        assert -2 * budget.CAPACITY <= model.slow_hedges.tokens <= budget.CAPACITY
-        assert -2 * budget.CAPACITY <= model.all_copies.tokens <= budget.CAPACITY
+        assert -2 * budget.CAPACITY <= model.lost_copies.tokens <= budget.CAPACITY
+        assert -hedging.MOST_DEBT <= model.all_copies.tokens <= budget.CAPACITY
 
 
 @pytest.mark.parametrize("seed", range(40))
