@@ -182,13 +182,3 @@ def test_an_upload_to_a_host_that_has_vanished_gets_a_copy(place):
     server.mode = "down"  # without resetting its connections
     world.run(5)
     assert job.reason is None
-
-
-def test_calls_behind_a_long_one_are_not_copied_once_their_server_answers_again():
-    world = World(2)
-    block_probes_while_running(world, Server(survives_cancel=False, answers_while_busy=False))
-    world["a"].workers, world["b"].workers = [0.0], [0.0]
-    world.calls(4)
-    jobs = [world.start(duration=lambda _: 30), *(world.start() for _ in range(20))]
-    world.assert_at_rest()
-    assert not failed(jobs) and world.executions <= 25 + 1, "the one copy that these calls earn"

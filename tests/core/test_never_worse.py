@@ -8,6 +8,8 @@ import pytest
 from .healthy import ours, round_robin, scenario
 
 SEEDS = int(os.environ.get("SEEDS", "60"))
+# Bursts on a narrow link, and queues behind long requests on blocking servers, where copies are hardest to hold back.
+HARD = [468, 487, 537, 648, 887]
 
 
 class NoLimit:
@@ -19,7 +21,7 @@ class NoLimit:
     answered = dropped = reset
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), *HARD}))
 def test_no_call_fails_and_at_most_a_tenth_more_is_run(seed):
     """The deadline is none, or two or four times the longest that round robin takes."""
     workload = scenario(seed)
