@@ -22,7 +22,6 @@ from .breaker import Cause
 from .cluster import Cluster
 from .endpoints import Attempt, Backend, Candidate, Connection, Endpoint, Model
 from .lateness import STALL_LEAST
-from .outliers import STRIKES
 from .terms import Progress, Scope, Verdict
 
 # A request that is lost twice may be what kills the servers. A loss that something else explains does not count, but
@@ -173,18 +172,20 @@ class Retries:
             self.halt(Reason.NO_RETRY_LEFT)
 
     def _add_loss(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
-        self._doubt_others(attempt)
         self._losses += 1
         self._has_excused_loss |= self._is_explained(attempt, verdict, now)
+        self._doubt_others(attempt)
         if self._losses - self._has_excused_loss >= MAX_LOSSES:
             self.halt(Reason.LOST_TWICE)
 
     def _is_explained(self, attempt: Attempt, verdict: Verdict, now: float) -> bool:
         """Whether something other than the request accounts for its loss."""
         if verdict.scope is Scope.MODEL:
-            # Other requests had found the worker dead. That is an excuse only while there is a better place to go.
-            was_dead = attempt in self._stuck or attempt.candidate.blames >= STRIKES
-            return was_dead and self._losses == 1 and any(each.cause is None for each in self._model.candidates)
+            # Another request had found the worker dead: earlier, on a server that does not restart it, or while this
+            # one was in its queue. That is an excuse only while there is a better place to go.
+            was_dead = not verdict.waiting_helps if attempt.is_trial else attempt.is_stuck
+            is_news = attempt.connection.endpoint not in self._lost_on or attempt in self._stuck
+            return was_dead and is_news and any(each.cause is None for each in self._model.candidates)
         is_unlisted = attempt.route.address not in self._cluster.membership.addresses
         is_announced = verdict.waiting_helps or is_unlisted or _began_to_refuse(attempt, now)
         return is_announced or attempt in self._stuck or _was_idle(attempt, now)

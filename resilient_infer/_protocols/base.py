@@ -34,6 +34,7 @@ NOT_READY = Verdict(
 UNKNOWN_MODEL = Verdict(Outcome.UNKNOWN_MODEL, Progress.UNCONFIRMED, Scope.MODEL, why="it does not have the model")
 BUSY = Verdict(Outcome.BUSY, Progress.PROBABLY_NOT_RUN, Scope.QUEUE, waiting_helps=True)
 WORKER_DIED = Verdict(Outcome.LOST, Progress.LOST, Scope.MODEL, why="a worker of the model died")
+WORKER_RESTARTS = replace(WORKER_DIED, waiting_helps=True)  # on a server that starts another by itself
 FAULT = Verdict(Outcome.FAULT, scope=Scope.REQUEST_OR_MODEL)
 REJECTED = Verdict(Outcome.CALLER_ERROR)
 

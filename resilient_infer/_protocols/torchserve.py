@@ -12,7 +12,7 @@ from dataclasses import replace
 from .._core.terms import CallSpec, Scope, Server, Verdict
 from .._transport.base import Reply
 from .._triton.core.terms import TritonSpec
-from .base import BUSY, FAULT, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, first_match
+from .base import BUSY, FAULT, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_RESTARTS, Rule, first_match
 
 # A cancel that crosses the reply restarts the worker. Probes are answered by the front end, whatever workers do.
 TRAITS = Server(survives_cancel=False, answers_while_busy=True)
@@ -27,7 +27,7 @@ _FROM_THE_HANDLER = r".*\n(org\.pytorch\.serve\.http\.)?InternalServerException\
 _FAILED = ("429", "500", "502", "503", "504", "507", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "INTERNAL")
 
 _RULES = (
-    Rule(("500", "507", "INTERNAL", "RESOURCE_EXHAUSTED"), r"Worker died\.", WORKER_DIED),
+    Rule(("500", "507", "INTERNAL", "RESOURCE_EXHAUSTED"), r"Worker died\.", WORKER_RESTARTS),
     # A handler picks its own status and words, such as 503 "Prediction failed". Whichever they are, it has run.
     Rule(_FAILED, _FROM_THE_HANDLER, FAULT),
     Rule(("400", "404", "INVALID_ARGUMENT", "NOT_FOUND"), _FROM_THE_HANDLER, REJECTED),

@@ -13,7 +13,7 @@ from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http import HttpMessage
 from . import http_status, messages, modelmesh, torchserve
-from .base import REJECTED, WORKER_DIED, proven
+from .base import REJECTED, WORKER_RESTARTS, proven
 from .family import Ask, Family, OverGrpc, OverHttp
 
 DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
@@ -24,7 +24,7 @@ DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
 OUTSIZED_FACTOR = 2
 SMALL_REQUEST = 1024  # bytes; any model is taken to have answered a request of this size
 _KILLED_FROM_OUTSIDE = ("507", "RESOURCE_EXHAUSTED")  # the statuses for a worker that got SIGKILL
-_KILLED_ITS_WORKER = replace(WORKER_DIED, outcome=Outcome.CALLER_ERROR, scope=Scope.REQUEST)
+_KILLED_ITS_WORKER = replace(WORKER_RESTARTS, outcome=Outcome.CALLER_ERROR, scope=Scope.REQUEST)
 
 # With "Partial Healthy", some of its models work.
 _HEALTH = {"Healthy": True, "Partial Healthy": True, "Unhealthy": False}
@@ -44,7 +44,7 @@ class _TorchServe(Family):
         if verdict.outcome is Outcome.SUCCESS and spec.size > usual_size:
             self._largest_answered[spec.model] = spec.size
         is_outsized = spec.size > OUTSIZED_FACTOR * usual_size
-        if is_outsized and verdict == WORKER_DIED and reply.status not in _KILLED_FROM_OUTSIDE:
+        if is_outsized and verdict == WORKER_RESTARTS and reply.status not in _KILLED_FROM_OUTSIDE:
             return _KILLED_ITS_WORKER
         return verdict
 

@@ -1,11 +1,13 @@
 """Blame has a scope, failing is not speed, and a loss that something else explains is not held against the call."""
 
+from dataclasses import replace
+
 import pytest
 
 from resilient_infer import Policy, Reason
 from resilient_infer._core.terms import CallSpec, Kind, Listing
 
-from .world import LOST, REJECTED, World, failed, shares
+from .world import LOST, REJECTED, WORKER_DIED, World, failed, shares
 
 ONCE = Policy(idempotent=False)
 
@@ -126,15 +128,27 @@ def test_a_loss_on_a_connection_that_was_idle_does_not_count():
     assert lose_again(world, job) is None
 
 
-def test_a_loss_in_a_trial_of_workers_that_stay_dead_does_not_count():
-    world = World(policy=Policy(hedging=False))
-    world["a"].set("dead workers")
-    while len(world["a"].arrivals) < 2:
-        world.call()
-    world.run(4)
+@pytest.mark.parametrize("seed", range(10))
+def test_no_call_is_lost_to_two_replicas_whose_workers_die_one_after_the_other(seed):
+    world = World(seed=seed)
+    jobs = world.arrivals(20, 15, timeout=5, can_block=seed % 2)
+    world.at(5, world["a"].set, "dead workers")
+    world.at(6.9 + seed / 20, world["b"].set, "dead workers")
+    world.assert_at_rest()
+    assert not failed(jobs)
+
+
+@pytest.mark.parametrize(("restarts", "runs"), [(True, 2), (False, 3)])
+def test_a_trial_of_a_dead_worker_is_excused_unless_its_server_restarts_workers(restarts, runs):
+    world = World(4, policy=Policy(hedging=False))
+    death = replace(WORKER_DIED, waiting_helps=restarts)
     job = world.start()
-    assert job.sent[0].is_trial
-    assert lose_again(world, job) is None
+    world[job.route[0]].reply(job.sent[0], death)
+    world.run(2)
+    for server in world.servers.values():
+        server._execute = lambda attempt, _, server=server: server.reply(attempt, death)
+    job = world.call()
+    assert (job.sent[0].is_trial, job.reason, len(job.sent)) == (True, Reason.LOST_TWICE, runs)
 
 
 def test_only_one_loss_is_excused():
