@@ -16,7 +16,7 @@ import pytest
 import tenacity
 
 from resilient_infer import CancelToken, InferenceError, Policy, Reason
-from resilient_infer._core import cluster as core
+from resilient_infer._core import endpoints
 from resilient_infer._runtime import registry
 from resilient_infer.events import HedgeWithheld, Resent
 from resilient_infer.testing import Fleet
@@ -190,7 +190,7 @@ def test_nothing_is_left_of_a_call_wherever_it_is_cancelled(kind, way, events, m
         await until(lambda: not all_leftovers(), "nothing is counted")
         if (closing := trial.client.close()) is not None:
             await closing
-        monkeypatch.setattr(core, "IDLE_AFTER", 0)
+        monkeypatch.setattr(endpoints, "IDLE_AFTER", 0)
 
     async def nothing_left(fleet):
         await until(lambda: not registry.current.runtimes()[0].monitor.is_running, "the monitor has stopped")
