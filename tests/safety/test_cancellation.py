@@ -5,6 +5,7 @@ import contextlib
 import gc
 import threading
 import time
+import warnings
 from concurrent.futures import Future
 from functools import partial
 from random import Random
@@ -31,6 +32,14 @@ CANCELS = 8  # in each phase
 LARGE = 1 << 19  # 4 MB, which takes many writes and reads
 WORTH_A_HEDGE = 0.012  # briefer calls are not hedged
 POLICY = Policy(backoff=tenacity.wait_fixed(PATIENCE))
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_garbage():
+    """The servers of other tests may have left sockets to the collector, which would be held against these tests."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        gc.collect()
 
 
 # Each way to cancel starts a call, and returns its future and the function that cancels it.
