@@ -179,8 +179,8 @@ def test_a_stream_on_a_silent_replica_gets_a_copy_and_only_the_first_to_respond_
         if request.method == "GET":
             is_silent = any(first.socket.getsockname() == request.socket.getsockname() for first in streams[:1])
             return request.wait_for_the_client_to_leave() if is_silent else response()
-        streams.append(request)
         request.send(CHUNKED)
+        streams.append(request)  # only now, since the test then writes the body
         return request.wait_for_the_client_to_leave()
 
     streams = []
