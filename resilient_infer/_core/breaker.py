@@ -42,6 +42,10 @@ class Cause(IntEnum):
         return self <= Cause.NOT_READY
 
 
+# With these causes the server works, but is not serving the model.
+ABSENT = (Cause.NOT_READY, Cause.MISSING)
+
+
 class Breaker:
     def __init__(self) -> None:
         self.cause: Cause | None = None

@@ -66,7 +66,7 @@ class Cancellation:
 
     def cut_off(self, attempt: Attempt, now: float) -> None:
         """It has ended on our side of the wire, and will not be reported."""
-        usual = None if attempt.latency is None else attempt.latency.usual
+        usual = attempt.usual
         attempt.mark_aborted()
         if self._wire.cancel_stops_work or usual is None or attempt.call is None:
             self.finish(attempt)
@@ -86,5 +86,4 @@ class Cancellation:
 
 
 def _lifetime(attempt: Attempt) -> float:
-    usual = None if attempt.latency is None else attempt.latency.usual
-    return max(LONGEST_CALL, STALL_FACTOR * (usual or 0.0))
+    return max(LONGEST_CALL, STALL_FACTOR * (attempt.usual or 0.0))

@@ -304,6 +304,11 @@ class Attempt:
             connection.backend.running += 1
             candidate.hosted.in_flight += latency is not None
 
+    @property
+    def usual(self) -> float | None:
+        """How long such an attempt usually takes. None if it is not timed, or none has been yet."""
+        return None if self.latency is None else self.latency.usual
+
     def spare(self, seconds: float) -> None:
         self.spared_for = seconds
 

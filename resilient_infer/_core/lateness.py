@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from math import inf
 
-from .breaker import Cause
+from .breaker import ABSENT, Cause
 from .endpoints import Attempt, Candidate, Connection
 
 # A stall takes this many times the usual latency, which is well beyond natural variation. A call with a deadline waits
@@ -40,7 +40,7 @@ def slow_at(attempt: Attempt) -> float:
 def stalls_at(attempt: Attempt) -> float:
     candidate = attempt.candidate
     since = max(_sent_at(attempt), candidate.succeeded_at)
-    usual = None if attempt.latency is None else attempt.latency.usual
+    usual = attempt.usual
     if usual is None:
         return since + LONGEST_CALL
     allowed = inf if attempt.call is None else attempt.call.deadline - attempt.started
@@ -62,7 +62,7 @@ def is_stuck(attempt: Attempt, now: float) -> bool:
         return False
     if was_accepted and breaker.cause is Cause.WORKER_DIED:
         return attempt.runs_model  # a dead worker takes a second to fail each request in its queue
-    if was_accepted and breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+    if was_accepted and breaker.cause in ABSENT:
         return False  # a server that is stopping, or unloading the model, finishes what it has accepted
     return now >= stalls_at(attempt)
 
@@ -87,14 +87,10 @@ def is_quiet(connection: Connection, now: float, *, has_peers: bool) -> bool:
 
 def is_silence_explained(connection: Connection, now: float, *, work_blocks_probes: bool) -> bool:
     """Whether what a connection carries could have held up a probe for this long, if its server is well."""
-    quiet_for, attempts, latency = (
-        connection.quiet_for(now),
-        connection.attempts,
-        connection.endpoint.latency,
-    )
+    quiet_for, latency = connection.quiet_for(now), connection.endpoint.latency
     if work_blocks_probes and quiet_for < _far_beyond(latency, max(connection.backend.running, 1)):
         return True
-    longest = max((_far_beyond(each.latency.usual if each.latency else None) for each in attempts), default=0.0)
+    longest = max((_far_beyond(each.usual) for each in connection.attempts), default=0.0)
     return quiet_for < min(longest, longest_upload(connection))
 
 
@@ -109,7 +105,7 @@ def _sent_at(attempt: Attempt) -> float:
         return attempt.sent_at
     if attempt.connection.breaker.cause is not None:
         return attempt.started
-    usual = None if attempt.latency is None else attempt.latency.usual
+    usual = attempt.usual
     return attempt.started + min(attempt.size / SLOWEST_UPLOAD, inf if usual is None else STALL_FACTOR * usual)
 
 

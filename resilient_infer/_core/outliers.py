@@ -15,7 +15,7 @@ from dataclasses import replace
 from random import Random
 
 from .._records import Outcome, ReplicaState
-from .breaker import Breaker, Cause
+from .breaker import ABSENT, Breaker, Cause
 from .effects import Effect
 from .endpoints import Attempt, Candidate, Connection
 from .events import ReplicaChanged
@@ -64,7 +64,7 @@ class OutlierDetector:
         if not is_unrestricted or connection.failing or connection.endpoint.out:
             self._readmit_connection(attempt, now)
             # Any success shows that the model is there, but only an inference shows that it works.
-            if attempt.runs_model or candidate.breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+            if attempt.runs_model or candidate.breaker.cause in ABSENT:
                 self._readmit(attempt, candidate)
                 if candidate.breaker.cause is None:
                     candidate.mark_working()
@@ -167,7 +167,7 @@ class OutlierDetector:
                 attempt.record_drop(Drop.OVERLOADED, attempt.started, now)
             if attempt.runs_model:
                 candidate.record_error()
-            if verdict.scope is not Scope.REQUEST and candidate.breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+            if verdict.scope is not Scope.REQUEST and candidate.breaker.cause in ABSENT:
                 self._readmit(attempt, candidate)  # the reply shows that the model is there
 
     def _eject_for_several_models(self, attempt: Attempt, reply: object, now: float) -> bool:

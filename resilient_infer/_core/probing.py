@@ -12,7 +12,7 @@ from math import inf
 from random import Random
 
 from . import lateness
-from .breaker import JITTER, LONGEST_EJECTION, Cause
+from .breaker import ABSENT, JITTER, LONGEST_EJECTION, Cause
 from .effects import Effect, Probe
 from .endpoints import Candidate, Connection
 from .membership import Membership
@@ -169,7 +169,7 @@ class Prober:
         breaker = candidate.breaker
         if finding is Finding.READY or breaker.cause is Cause.NOT_READY:
             candidate.hosted.found(finding, now)
-        if finding is Finding.READY and breaker.cause in (Cause.NOT_READY, Cause.MISSING):
+        if finding is Finding.READY and breaker.cause in ABSENT:
             breaker.allow_trial(now)
         elif finding is Finding.MISSING and breaker.cause is Cause.NOT_READY:
             # The finding holds for every connection to that server.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -20,9 +21,7 @@ from .state import TritonState
 from .terms import TritonSpec, UnknownRegion
 
 _RELOADING = Verdict(Outcome.NOT_READY, Progress.NOT_RUN, Scope.MODEL, True, "the model is being loaded again")
-_REGISTERING = Verdict(
-    Outcome.NOT_READY, Progress.NOT_RUN, Scope.MODEL, True, "shared memory is being registered again"
-)
+_REGISTERING = replace(_RELOADING, why="shared memory is being registered again")
 
 
 class TritonCall(RoutedCall):
