@@ -66,29 +66,40 @@ def taken_out(events, replica):
     return [e for e in events if isinstance(e, ReplicaChanged) and e.state == "out" and replica.owns(e.replica)]
 
 
+def run_until_it_survives(run, replicas, kind, events):
+    """`run` harms the first replica. The fault to be shown is a broken replica that still says it is ready.
+
+    If Triton aborts instead, no call may fail either, but the run is repeated.
+    """
+    for _ in range(5):
+        with own_registry(), Clients(kind) as clients:
+            run(clients)
+        if not replicas[0].has_aborted():
+            return
+        restore(replicas)
+        events.clear()
+    pytest.fail("Triton aborted in every run")
+
+
 # A sync client blocks in calls as short as the first, and can race copies of the others.
 @pytest.mark.parametrize(("callers", "delay_ms"), [(1, 0), pytest.param(50, 20, marks=pytest.mark.alone)])
 @pytest.mark.parametrize("harm", ["freeze", "kill_stubs"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_broken_replica_fails_no_call(replicas, kind, events, harm, callers, delay_ms, record_property):
-    for _ in range(5):
-        logged = len(replicas[0].output())
-        with own_registry(), Clients(kind) as clients:
-            slowest = break_one_under_load(replicas, clients, events, harm, callers, delay_ms)
+    def run(clients):
+        slowest = break_one_under_load(replicas, clients, events, harm, callers, delay_ms)
         assert not any(taken_out(events, replica) for replica in replicas[1:])
         assert slowest[0] < 3  # the sync HTTP client has no deadline that would enforce it
         record_property("slowest call", max(slowest))
-        if harm == "freeze":
-            return
-        with Clients("grpc") as clients, contextlib.suppress(InferenceServerException):
-            assert clients.stock(replicas[:1]).is_model_ready("sleepy")
-            return
-        # Triton 2.51 sometimes aborts when its stubs are killed under load. No call may fail then either, but the
-        # fault to be shown is a broken replica that still says it is ready, so the run is repeated.
-        assert "boost::interprocess::lock_exception" in replicas[0].output()[logged:]
-        restore(replicas)
-        events.clear()
-    pytest.fail("Triton aborted in every run")
+        if harm == "kill_stubs":
+            wait_until(lambda: replicas[0].has_aborted() or says_it_is_ready(replicas[0]), "it says that it is ready")
+
+    run_until_it_survives(run, replicas, kind, events)
+
+
+def says_it_is_ready(replica):
+    with Clients("grpc") as clients, contextlib.suppress(InferenceServerException):
+        return clients.stock([replica]).is_model_ready("sleepy")
 
 
 def break_one_under_load(replicas, clients, events, harm, callers, delay_ms):
@@ -120,22 +131,36 @@ def test_a_replica_that_is_frozen_before_the_first_call(replicas, clients):
     wait_until(lambda: not all_leftovers(), "every count is back to zero")
 
 
-@pytest.mark.parametrize("clients", ["grpc", "http.aio"], indirect=True)
-def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_them(replicas, clients, events):
-    client = clients.new(replicas, deadline=3)
-    with Load(partial(clients.sleepy, client, 5), callers=4) as load:
-        load.wait_for(100)
-        replicas[0].kill_stubs()
-        wait_until(lambda: taken_out(events, replicas[0]), "the replica is taken out")
-        members = registry.current.runtimes()[0].cluster.membership.members
-        (breaker,) = (each.breaker for connection in members for each in list(connection.failing) if each.breaker.cause)
-        wait_until(lambda: breaker._until - breaker._ejected_at > 3, "two trials have failed")
-        replicas[0].stop()
-        wait_until(lambda: breaker._ejections == 0, "its past is forgiven")
-        gone = time.monotonic()
-        assert breaker._until <= gone
-        replicas[0].start().wait_ready()
-        load.first_answer_from(replicas[0].name, since=gone)
+def ejected_models():
+    """The breakers of the models that are out on some replica."""
+    members = registry.current.runtimes()[0].cluster.membership.members
+    return [each.breaker for connection in members for each in list(connection.failing) if each.breaker.cause]
+
+
+@pytest.mark.parametrize("kind", ["grpc", "http.aio"])
+def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_them(replicas, kind, events):
+    broken = replicas[0]
+
+    def has_failed_two_trials():
+        return any(breaker._until - breaker._ejected_at > 3 for breaker in ejected_models())
+
+    def run(clients):
+        with Load(partial(clients.sleepy, clients.new(replicas, deadline=3), 5), callers=4) as load:
+            load.wait_for(100)
+            broken.kill_stubs()
+            wait_until(lambda: has_failed_two_trials() or broken.has_aborted(), "two trials have failed")
+            if broken.has_aborted():
+                return
+            assert taken_out(events, broken)
+            (breaker,) = ejected_models()
+            broken.stop()
+            wait_until(lambda: breaker._ejections == 0, "its past is forgiven")
+            gone = time.monotonic()
+            assert breaker._until <= gone
+            broken.start().wait_ready()
+            load.first_answer_from(broken.name, since=gone)
+
+    run_until_it_survives(run, replicas, kind, events)
 
 
 def test_the_only_replica_is_down_for_ten_seconds_with_a_client_for_each_call(replicas):
