@@ -9,10 +9,12 @@ from resilient_infer._transport.http import HttpMessage
 from resilient_infer.events import ReplicaChanged
 
 from ..support.echoes import executions
-from ..support.plain import KSERVE
+from ..support.plain import KSERVE, Plain
 from ..support.waiting import wait_until
 
 pytestmark = pytest.mark.servers
+
+LIVENESS = HttpMessage("GET", "v2/health/live")
 
 
 def burst(callers, echoes, count, delay):
@@ -31,28 +33,36 @@ def test_a_burst_is_spread_and_no_replica_is_ejected(kserves, callers, events, p
     assert len(executions(kserves)) <= 1.1 * len(calls)
 
 
-def most_calls_that_overtake_liveness(server, plain, calls):
+@pytest.fixture
+def prober(kserve):
+    """Its connection is open already. A new one takes KServe several turns of its loop, and a call may block each."""
+    with Plain("v2-http", kserve.address_for("v2-http"), {"Connection": "keep-alive"}) as plain:
+        assert plain.send(LIVENESS).status == "OK"
+        yield plain
+
+
+def most_calls_that_overtake_liveness(server, prober, calls):
     """Not counting the one that was running when it was asked."""
     most = 0
     while not all(call.done() for call in calls):
         before = set(server.seen("started"))
-        assert plain.send(HttpMessage("GET", "v2/health/live")).status == "OK"
+        assert prober.send(LIVENESS).status == "OK"
         most = max(most, len(set(server.seen("finished")) - before))
     return most
 
 
 @pytest.mark.parametrize("protocol", KSERVE)
-def test_with_max_in_flight_liveness_waits_behind_one_call_at_most(kserve, callers, protocol):
+def test_with_max_in_flight_liveness_waits_behind_one_call_at_most(kserve, callers, prober, protocol):
     calls = burst(callers, callers.ours([kserve], [protocol], policy=Policy(max_in_flight=1)), 6, delay=0.3)
     # One may begin between our look at the log and the request's arrival, and then none was running.
-    assert most_calls_that_overtake_liveness(kserve, callers.plain(kserve, "v2-http"), calls) <= 1
+    assert most_calls_that_overtake_liveness(kserve, prober, calls) <= 1
     assert [call.result() for call in calls] == ["a"] * len(kserve.seen("started"))
 
 
-def test_plain_clients_keep_liveness_waiting_behind_many_calls(kserve, callers):
+def test_plain_clients_keep_liveness_waiting_behind_many_calls(kserve, callers, prober):
     plain = callers.plain(kserve, "v2-http")
     calls = [callers.submit(plain.call, "blocking", delay=0.3, tag=each) for each in range(8)]
-    assert most_calls_that_overtake_liveness(kserve, plain, calls) > 1
+    assert most_calls_that_overtake_liveness(kserve, prober, calls) > 1
 
 
 def test_killing_a_replica_in_the_middle_of_a_burst_fails_no_call(kserves, callers):
