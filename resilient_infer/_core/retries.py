@@ -192,10 +192,8 @@ class Retries:
 
     def _doubt_others(self, attempt: Attempt) -> None:
         """Whatever happened to this attempt may have happened to other connections too, or to our own network."""
-        self.lost_generation, self._lost_on[attempt.connection.endpoint] = (
-            self._cluster.outliers.generation,
-            attempt.started,
-        )
+        self.lost_generation = self._cluster.outliers.generation
+        self._lost_on[attempt.connection.endpoint] = attempt.started
 
 
 def _began_to_refuse(attempt: Attempt, now: float) -> bool:

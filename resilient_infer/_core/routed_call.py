@@ -155,8 +155,10 @@ class RoutedCall(Call):
         if not retries.can_pay():
             return self._wait([], "a refund", now) if retries.may_get_refund() else self._fail(Reason.BUDGET, now)
         doubtful = next(filter(hedging.may_be_needless, self.live), None)
-        if doubtful is None:
-            return self._resend(best, now)
+        return self._resend(best, now) if doubtful is None else self._rescue_as_hedge(doubtful, best, now)
+
+    def _rescue_as_hedge(self, doubtful: Attempt, candidate: Candidate, now: float) -> Attempt | None:
+        """The stuck attempt's server may only be at work, so its copy is paid for from the hedge budgets."""
         if not hedging.can_afford(doubtful, self.deadline, now):
             if now < (last_chance := hedging.last_chance_at(doubtful, self.deadline)):
                 self._wake_by(last_chance)
@@ -164,7 +166,7 @@ class RoutedCall(Call):
         if self._hedge is not None:
             self._hedge.settle(None)  # its copy has failed
         self._hedge = hedging.Hedge(self.model)
-        self._hedge.sent(attempt := self._resend(best, now), doubtful)
+        self._hedge.sent(attempt := self._resend(candidate, now), doubtful)
         return attempt
 
     def _could_rescue(self, candidate: Candidate, now: float) -> bool:

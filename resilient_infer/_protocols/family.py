@@ -74,10 +74,8 @@ class Family(ABC):
     def is_serving(self, spec: CallSpec, reply: Reply) -> bool | None:
         verdict = SUCCESS if reply.status == "OK" else self._failure(CallSpec(Kind.QUERY, spec.model), reply)
         is_lost_by_proxy = verdict.progress is Progress.LOST and verdict.scope is Scope.ENDPOINT
-        if (
-            is_lost_by_proxy or verdict.progress is Progress.PROBABLY_NOT_RUN
-        ):  # a proxy replied, so the server's answer is not known
-            return None
+        if is_lost_by_proxy or verdict.progress is Progress.PROBABLY_NOT_RUN:
+            return None  # a proxy replied, so the server's answer is not known
         is_away = verdict.outcome in (*_UNDELIVERED, Outcome.NOT_READY, Outcome.UNKNOWN_MODEL)
         return False if is_away else self._yes_or_no(reply)
 

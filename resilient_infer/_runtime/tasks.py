@@ -12,6 +12,7 @@ from typing import Any
 from .._core.endpoints import Attempt
 from .._core.terms import Ending
 from .._transport.base import AsyncConnection, Cancel, Headers, Reply, Sent
+from .._transport.cancelling import insist_on_cancel
 from .._transport.streamed import Streamed
 from .blocking import should_block
 from .body import Body
@@ -94,7 +95,7 @@ class TaskDriver(CallRunner):
         task = self.request.in_context(self._pool.spawn, self._exchange(attempt))
         self._tasks[task] = attempt
         task.add_done_callback(self._tasks.pop)
-        keep_handle(attempt, partial(self._pool.call_soon, _insist_on_cancel, task))
+        keep_handle(attempt, partial(self._pool.call_soon, insist_on_cancel, task, CANCEL_AGAIN_AFTER))
 
     _send_soon = send
 
@@ -137,10 +138,3 @@ class TaskDriver(CallRunner):
 def _resolve(ended: asyncio.Future[None], ending: Ending) -> None:
     if not ended.done():  # or the caller has been cancelled
         ended.set_result(None)
-
-
-def _insist_on_cancel(task: asyncio.Task[None]) -> None:
-    """anyio, beneath httpx, swallows a cancel that coincides with one of its own as it connects."""
-    if task.cancel():
-        timer = task.get_loop().call_later(CANCEL_AGAIN_AFTER, _insist_on_cancel, task)
-        task.add_done_callback(lambda _: timer.cancel())

@@ -58,7 +58,7 @@ class _Channel:
             if not self.is_closed:
                 raise
             return Reply("CANCELLED", message=_CLOSED)
-        return Reply("OK", body, headers=call.initial_metadata(), trailers=call.trailing_metadata())
+        return _success(body, call)
 
     def close(self) -> None:
         self.is_closed = True
@@ -153,7 +153,7 @@ class GrpcConnection:
             return self.explained(failure(error), timeout)
         if len(bodies) != 1:
             return Reply("INTERNAL", message=f"the server sent {len(bodies)} responses to a unary call")
-        return Reply("OK", bodies[0], headers=call.initial_metadata(), trailers=call.trailing_metadata())
+        return _success(bodies[0], call)
 
     def _finish(self, timeout: float | None, done: Callable[[Reply], None], future: Any) -> None:
         reply = _reply_of(future)
@@ -210,6 +210,8 @@ def _hide_metadata(error: BaseException) -> None:
 
 
 def _reply_of(future: Any) -> Reply:
-    if future.code() is not grpc.StatusCode.OK:
-        return failure(future)
-    return Reply("OK", future.result(), headers=future.initial_metadata(), trailers=future.trailing_metadata())
+    return _success(future.result(), future) if future.code() is grpc.StatusCode.OK else failure(future)
+
+
+def _success(body: bytes, call: Any) -> Reply:
+    return Reply("OK", body, headers=call.initial_metadata(), trailers=call.trailing_metadata())

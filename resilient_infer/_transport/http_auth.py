@@ -17,6 +17,7 @@ from typing import Any
 import httpx
 
 from .base import Headers, Reply, Sent
+from .cancelling import insist_on_cancel
 from .http import HttpTransport
 from .http_async import AsyncSocketLink
 from .http_exchange import Request
@@ -159,13 +160,14 @@ class _AuthLink(SocketLink):
 
 
 async def _send_cancellably(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-    """anyio, beneath httpx, swallows a cancel that coincides with one of its own as it connects."""
+    """The caller's own task can be cancelled only once, so the request gets a task of its own."""
     sending = asyncio.ensure_future(client.send(request))
     try:
         return await asyncio.shield(sending)
     except asyncio.CancelledError:
-        while sending.cancel():
-            await asyncio.wait([sending], timeout=_CANCEL_AGAIN_AFTER)
+        if not sending.done():
+            insist_on_cancel(sending, _CANCEL_AGAIN_AFTER)
+            await asyncio.wait([sending])
         raise
 
 

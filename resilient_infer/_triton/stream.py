@@ -22,7 +22,7 @@ from .._runtime.runner import keep_handle
 from .._runtime.session import Session
 from .._runtime.workers import Worker, scheduler
 from .._transport.base import Duplex, Headers, Reply
-from .core.terms import StreamPin, TritonSpec
+from .core.terms import AWAY, StreamPin, TritonSpec
 from .stream_order import Delivery, Order
 from .stream_request import Response, StreamRequest
 from .wire_stream import Pending, WireStream
@@ -30,7 +30,6 @@ from .wire_stream import Pending, WireStream
 IDLE_AFTER = 1.0  # an open stream keeps a stopping Triton from exiting, and opening another costs no round trip
 ASK_AFTER = 0.1  # by when most decoupled models have sent a second response, which saves asking about them
 
-_BROKEN = (Outcome.NOT_SENT, Outcome.LOST, Outcome.NOT_READY)
 _OVERTAKING = Reply("CANCELLED", message="the stream broke before the previous step was answered")
 
 
@@ -295,7 +294,7 @@ class Stream:
         may_differ = verdict.is_refusal and self._runtime.cluster.membership.has_peers
         if verdict.outcome is Outcome.CALLER_ERROR and not may_differ:
             self.cancel(Reason.CALLER_ERROR, reply)  # an expired token, say: no replica would do better
-        elif wire.ends_on_error and verdict.outcome not in (*_BROKEN, Outcome.CALLER_ERROR):
+        elif wire.ends_on_error and verdict.outcome not in (*AWAY, Outcome.CALLER_ERROR):
             self.cancel(Reason.NO_RETRY_LEFT, reply)
 
     # A model that is not decoupled may send its one response and then the final flag, which Triton drops.

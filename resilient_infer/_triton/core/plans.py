@@ -17,7 +17,7 @@ from ..._core.terms import Ending, Kind, Question
 from ..._records import Attempt, Outcome, Reason
 from ...policy import Policy
 from .state import Key, TritonState
-from .terms import ModelState, Operation, TritonSpec
+from .terms import AWAY, ModelState, Operation, TritonSpec
 
 # A load can keep Triton from answering probes, so this much silence is waited out before the plan goes on without it.
 LOAD_PATIENCE = 30.0
@@ -32,8 +32,6 @@ T = TypeVar("T")
 Steps = Generator[list[Step], list[Ending], T]
 Plan = Steps[list[Ending]]
 Clock = Callable[[], float]
-
-_AWAY = (Outcome.NOT_SENT, Outcome.NOT_READY, Outcome.LOST)
 
 
 def plan_for(state: TritonState, spec: TritonSpec, policy: Policy, request: object, clock: Clock) -> Plan:
@@ -122,10 +120,8 @@ class _Operation:
                     (ending,) = (yield from self._send_to([each])).values()
         if ending.reason is not None:
             return [first]
-        if (
-            state.shared_memory_at is not None and state.shared_memory_at.route.address != ending.address
-        ):  # another call chose first
-            (ending,) = yield [registration]
+        if state.shared_memory_at is not None and state.shared_memory_at.route.address != ending.address:
+            (ending,) = yield [registration]  # another call chose first
         if ending.reason is None:
             state.add_region(self._membership.connection(ending.address), self._spec.subject, self._request)
         return [ending]
@@ -214,7 +210,7 @@ def _direct(kind: Kind, connection: Connection, subject: str = "", *, patience: 
 
 
 def _was_away(ending: Ending) -> bool:
-    return bool(ending.attempts) and ending.attempts[-1].outcome in _AWAY
+    return bool(ending.attempts) and ending.attempts[-1].outcome in AWAY
 
 
 def _failures(endings: dict[Connection, Ending]) -> list[Ending]:

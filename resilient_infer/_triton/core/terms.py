@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..._core.terms import CallSpec, Route, Verdict
+from ..._records import Outcome
+
+# These say that a server was not there for a request, and not what it thinks of it.
+AWAY = (Outcome.NOT_SENT, Outcome.NOT_READY, Outcome.LOST)
 
 
 class Operation(Enum):
