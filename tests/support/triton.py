@@ -110,10 +110,6 @@ class Triton:
         for stub in stubs:
             os.kill(stub, signal.SIGKILL)
 
-    def has_aborted(self):
-        """Triton 2.51 sometimes aborts when its stubs are killed under load, since they share locks with it."""
-        return self.process.poll() is not None
-
     def seen(self, event):
         """The ids of the requests that the sleepy model has "started", "finished" or seen "cancelled"."""
         return [request for what, request in self._lines() if what == event and request not in self._forgotten]

@@ -69,13 +69,16 @@ def taken_out(events, replica):
 def run_until_it_survives(run, replicas, kind, events):
     """`run` harms the first replica. The fault to be shown is a broken replica that still says it is ready.
 
-    If Triton aborts instead, no call may fail either, but the run is repeated.
+    Triton 2.51 sometimes aborts when its stubs are killed under load, since they share locks with it. No call may
+    fail then either, but the run is repeated.
     """
     for _ in range(5):
+        logged = len(replicas[0].output())
         with own_registry(), Clients(kind) as clients:
             run(clients)
-        if not replicas[0].has_aborted():
+        if replicas[0].is_running():
             return
+        assert "boost::interprocess::lock_exception" in replicas[0].output()[logged:]
         restore(replicas)
         events.clear()
     pytest.fail("Triton aborted in every run")
@@ -92,7 +95,7 @@ def test_a_broken_replica_fails_no_call(replicas, kind, events, harm, callers, d
         assert slowest[0] < 3  # the sync HTTP client has no deadline that would enforce it
         record_property("slowest call", max(slowest))
         if harm == "kill_stubs":
-            wait_until(lambda: replicas[0].has_aborted() or says_it_is_ready(replicas[0]), "it says that it is ready")
+            wait_until(lambda: not replicas[0].is_running() or says_it_is_ready(replicas[0]), "it says it is ready")
 
     run_until_it_survives(run, replicas, kind, events)
 
@@ -148,8 +151,8 @@ def test_trials_of_a_replica_with_dead_stubs_fail_no_call_and_its_restart_ends_t
         with Load(partial(clients.sleepy, clients.new(replicas, deadline=3), 5), callers=4) as load:
             load.wait_for(100)
             broken.kill_stubs()
-            wait_until(lambda: has_failed_two_trials() or broken.has_aborted(), "two trials have failed")
-            if broken.has_aborted():
+            wait_until(lambda: has_failed_two_trials() or not broken.is_running(), "two trials have failed")
+            if not broken.is_running():
                 return
             assert taken_out(events, broken)
             (breaker,) = ejected_models()
