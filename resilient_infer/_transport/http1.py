@@ -34,6 +34,9 @@ def encode_request(request: Request) -> list[bytes]:
     lines = [f"{request.method} {request.target} HTTP/1.1\r\n".encode()]
     for name, value in request.headers:
         lines += (name.encode(), b": ", value, b"\r\n")
+    if (upload := request.upload) is not None:
+        size = upload.length
+        lines.append(b"Transfer-Encoding: chunked\r\n" if size is None else b"Content-Length: %d\r\n" % size)
     if request.body is None:
         return [b"".join((*lines, b"\r\n"))]
     size = sum(map(len, request.body))
@@ -56,7 +59,7 @@ class Http1Exchange:
         self.buffer = scratch
         self.has_more, self.is_reusable = True, False
         self._unsent = encode_request(request)[::-1]
-        self._method, self._reply = request.method, reply
+        self._method, self._reply, self._upload = request.method, reply, request.upload
         self._keeps_alive = not request.asks_to_close
         self._head = b""  # as much of it as has arrived
         self._room_for_head = MAX_HEAD  # interim replies count too, or they could go on for ever
@@ -66,8 +69,10 @@ class Http1Exchange:
         self._is_in_place = False
 
     def outgoing(self) -> bytes:
-        self.has_more = len(self._unsent) > 1
-        return self._unsent.pop() if self._unsent else b""
+        unsent, upload = self._unsent, self._upload
+        data = unsent.pop() if unsent else b"" if upload is None else upload.take()
+        self.has_more = bool(unsent) or not (upload is None or upload.is_done)
+        return data
 
     def received(self, count: int) -> Reply | None:
         if not count:

@@ -15,6 +15,7 @@ from .http_origin import Origin, ipv4_first
 from .http_reply import ReplyBuilder
 from .http_stack import ProtocolStack
 from .http_terms import Receive, TooLarge, socket_path, split_address
+from .http_upload import AsyncUpload
 from .streamed import Streamed
 
 if sys.version_info >= (3, 11):
@@ -50,16 +51,19 @@ class AsyncSocketLink:
         origin, reply, sock = self._origin, None, self._socket
         is_connected = is_old = sock is not None and sock.is_open
         has_begun = is_whole = False
+        pump = None
         try:
             while reply is None:
                 try:
                     if sock is None or not is_connected:
-                        async with time_limit(origin.time_to_connect(timeout)):
+                        async with time_limit(origin.time_to_connect(timeout, request.timeouts)):
                             sock = await self._open()
                         is_connected = True
                     if not has_begun:
                         has_begun = True
-                        sock.begin(self._stack.exchange(request, builder), builder, sent)
+                        sock.begin(self._stack.exchange(request, builder), builder, sent, request.timeouts)
+                        if isinstance(request.upload, AsyncUpload):
+                            pump = asyncio.create_task(request.upload.pump(sock.write))
                     if timeout is None or request.body is not None:
                         reply = await sock.step()
                     else:  # the runtime cancels a call at its deadline, but knows nothing of a ping
@@ -67,11 +71,14 @@ class AsyncSocketLink:
                             reply = await sock.step()
                     is_whole = reply is not None
                 except (OSError, TooLarge, asyncio.TimeoutError) as error:
-                    cause = TimeoutError("timed out") if isinstance(error, asyncio.TimeoutError) else error
+                    is_bare = type(error) is asyncio.TimeoutError
+                    cause = TimeoutError("timed out") if is_bare else error
                     reply = origin.failure(cause, builder, is_connected, timeout)
                 if receive is not None:  # also after a failure, for the pieces that came before it
                     reply = await self._hand_over(builder, receive) or reply
         finally:
+            if pump is not None:
+                pump.cancel()
             if not is_whole and self._socket is not None:
                 self._socket.close()
         if not (is_old or builder.status) and origin.may_have_refused_certificate(reply):

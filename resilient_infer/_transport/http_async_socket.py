@@ -12,7 +12,7 @@ from .base import Reply, Sent
 from .http_exchange import Exchange
 from .http_reply import ReplyBuilder
 from .http_socket import is_readable
-from .http_terms import TooLarge
+from .http_terms import Timeouts, TooLarge, WriteTimedOut
 
 WRITE_SIZE = 1024 * 1024  # a transport copies what the socket does not take at once, so it gets little at a time
 
@@ -29,6 +29,8 @@ class AsyncSocket(asyncio.BufferedProtocol):
         self._waiter: asyncio.Future[Reply | Exception | None] | None = None
         self._unsent: bytes | memoryview = b""
         self._sent: Sent | None = None
+        self._timeouts: Timeouts | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._is_sent = self._is_writing_paused = self._is_reading_paused = False
 
     @property
@@ -43,11 +45,18 @@ class AsyncSocket(asyncio.BufferedProtocol):
             return False
         return not is_readable(self._socket)  # a busy loop may not have seen the close
 
-    def begin(self, exchange: Exchange, builder: ReplyBuilder | None = None, sent: Sent | None = None) -> None:
+    def begin(
+        self,
+        exchange: Exchange,
+        builder: ReplyBuilder | None = None,
+        sent: Sent | None = None,
+        timeouts: Timeouts | None = None,
+    ) -> None:
         if self._transport is None:
             raise ConnectionResetError("the server closed the connection before the request")
         self._exchange, self._builder, self._sent, self._is_sent = exchange, builder, sent, False
-        self._write()
+        self._timeouts = timeouts
+        self.write()
 
     async def step(self) -> Reply | None:
         """Waits for the reply, or returns None once a streamed one has pieces. Raises what has ended the exchange."""
@@ -57,6 +66,8 @@ class AsyncSocket(asyncio.BufferedProtocol):
                 self._is_reading_paused = False
                 self._transport.resume_reading()
             self._waiter = asyncio.get_running_loop().create_future()
+            if self._timeouts is not None:
+                self._restart_timer()
             ending = await self._waiter
         if isinstance(ending, Exception):
             raise ending
@@ -78,10 +89,23 @@ class AsyncSocket(asyncio.BufferedProtocol):
 
     def _wake(self, ending: Reply | Exception | None = None) -> bool:
         waiter, self._waiter = self._waiter, None
+        if self._timer is not None:
+            self._restart_timer()
         if waiter is None or waiter.done():
             return False
         waiter.set_result(ending)
         return True
+
+    def _restart_timer(self) -> None:
+        """It runs only while somebody waits for the server: not for a slow reader, nor for the source of an upload."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, timeouts = None, self._timeouts
+        if self._waiter is None or timeouts is None or not (self._is_writing_paused or self._is_sent):
+            return
+        limit, error = (timeouts.write, WriteTimedOut) if self._is_writing_paused else (timeouts.read, TimeoutError)
+        if limit is not None:
+            self._timer = asyncio.get_running_loop().call_later(limit, self._end, error("timed out"))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -93,7 +117,12 @@ class AsyncSocket(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._is_writing_paused = False
+        self.write()
+
+    def write(self) -> None:
         self._write()
+        if self._timeouts is not None:
+            self._restart_timer()
 
     def _write(self) -> None:
         exchange, transport = self._exchange, self._transport
@@ -102,7 +131,7 @@ class AsyncSocket(asyncio.BufferedProtocol):
         while not (self._is_writing_paused or transport.is_closing()):
             try:
                 unsent = self._unsent or exchange.outgoing()
-            except OSError as error:  # from TLS
+            except Exception as error:  # from TLS, or an upload
                 self._end(error)
                 self.close()
                 return
@@ -151,7 +180,7 @@ class AsyncSocket(asyncio.BufferedProtocol):
             if not is_reusable:
                 self.close()
             return
-        self._write()
+        self.write()
         # While the reader is still busy with earlier pieces, the kernel's flow control is left to hold the server back.
         if self._builder is not None and self._builder.has_pieces and not self._wake() and self._transport is not None:
             self._is_reading_paused = True

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from .base import Reply
+from .http_terms import Timeouts
+from .http_upload import Upload
 
 # Below this many bytes, a copy costs less than another call to the kernel. It is also the size of a read.
 PIECE = 64 * 1024
@@ -38,6 +40,8 @@ class Request:
     headers: Sequence[tuple[str, bytes]]
     body: Sequence[bytes] | None = None  # in parts, so that large tensors need not be joined
     asks_to_close: bool = False  # the server then closes after its reply, and need not say so
+    upload: Upload | None = None  # in place of a body, over HTTP/1.1
+    timeouts: Timeouts | None = None
 
 
 class Exchange(Protocol):
@@ -60,7 +64,7 @@ class Exchange(Protocol):
         """Whether the reply has ended in a way that lets the socket carry another exchange."""
 
     def outgoing(self) -> bytes | memoryview:
-        """The next bytes to write. Empty if there are none, at least until more has been received."""
+        """The next bytes to write. Empty if there are none, at least until more has been received or uploaded."""
 
     def received(self, count: int) -> Reply | None:
         """A count of 0 is the end of the connection. Raises `OSError` or `TooLarge`."""

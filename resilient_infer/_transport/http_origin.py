@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from .base import CONNECT_TIMEOUT, Headers, Reply, Source
@@ -21,6 +22,7 @@ from .http_terms import (
     TOO_LARGE,
     HttpMessage,
     HttpSettings,
+    Timeouts,
     TooLarge,
     default_headers,
     default_port,
@@ -48,8 +50,8 @@ class Origin:
         self.default_headers = default_headers(address, settings, has_tls=self.has_tls)
         self._connect_timeout = min(CONNECT_TIMEOUT, settings.connect_timeout or CONNECT_TIMEOUT)
 
-    def time_to_connect(self, timeout: float | None) -> float:
-        return min(timeout or self._connect_timeout, self._connect_timeout)
+    def time_to_connect(self, timeout: float | None, timeouts: Timeouts | None) -> float:
+        return min(timeout or inf, (timeouts and timeouts.connect) or inf, self._connect_timeout)
 
     def tls_context(self) -> ssl.SSLContext:
         """For one new socket, since certificates can rotate."""
@@ -61,7 +63,9 @@ class Origin:
 
     def request_for(self, message: HttpMessage, headers: Headers) -> Request:
         body = None if message.body is None else (message.body, *message.attachments)
-        return self.request(message.method, f"{self.settings.base_path}/{message.path}", headers, body)
+        request = self.request(message.method, f"{self.settings.base_path}/{message.path}", headers, body)
+        request.upload, request.timeouts = message.upload, message.timeouts
+        return request
 
     def request(self, method: str, path: str, headers: Headers, body: Sequence[bytes] | None) -> Request:
         """Raises `ValueError` for a path or a header that could add a line."""

@@ -23,7 +23,8 @@ from .. import _forks
 from .._core.terms import Route
 from .._threads import elastic_pool
 from .base import Cancel, Headers, Reply, Sent
-from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings
+from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings, Timeouts
+from .streamed import Streamed
 
 # How long an idle socket is kept. It is shorter than any server's own limit (MLServer's is 5 s), so that no request is
 # written to a socket that the server is just closing.
@@ -107,7 +108,7 @@ class _Sockets(Generic[L]):
 
     def __init__(self, route: Route, settings: HttpSettings, new_link: Callable[[], L]) -> None:
         self._new_link: Callable[[], L] = new_link
-        self._ping = HttpMessage("GET", settings.ping_path)
+        self._ping_path = settings.ping_path
         self._holds_state = route.socket is not None
         self._must_vet = route.must_vet
         self._lock = threading.Lock()
@@ -115,6 +116,9 @@ class _Sockets(Generic[L]):
         self._spent: list[L] = []
         self._numbers = itertools.count()
         self._closed = False
+
+    def _ping_for(self, message: Any) -> HttpMessage:
+        return HttpMessage("GET", self._ping_path, timeouts=_timeouts_of(message))
 
     def _lease(self) -> _Lease[L]:
         with self._lock:
@@ -160,10 +164,13 @@ class _Sockets(Generic[L]):
 class _Tries:
     """How many sockets one request may try, and the time limits of their pings and of the request itself."""
 
-    def __init__(self, timeout: float | None, started: float) -> None:
+    def __init__(self, timeout: float | None, started: float, timeouts: Timeouts | None) -> None:
         self._deadline = inf if timeout is None else started + timeout
         self._refusals = 0
-        self._patience = list(PING_PATIENCE)
+        # The last ping has the message's own limits. Those before it must not add much to these.
+        least = min(timeouts.connect or inf, timeouts.read or inf) if timeouts else inf
+        self._pings = [each for each in PING_PATIENCE if each == inf or 4 * each <= least]
+        self._patience = list(self._pings)
 
     def time_left(self, most: float = inf) -> float | None:
         left = min(most, self._deadline - monotonic())
@@ -175,11 +182,15 @@ class _Tries:
     def ending(self, failed: Reply) -> Reply | None:
         """The request's reply after a refusal or a failed ping. None if another socket is worth a try."""
         if failed.is_unsent:
-            self._refusals, self._patience = self._refusals + 1, list(PING_PATIENCE)
+            self._refusals, self._patience = self._refusals + 1, list(self._pings)
             return None if self._refusals < MAX_REFUSALS else failed
         if self._patience and failed.status not in _NO_USE_TRYING_ANOTHER and monotonic() < self._deadline:
             return None
         return replace(failed, is_unsent=failed.status not in (BAD_TLS, TIMED_OUT))
+
+
+def _timeouts_of(message: HttpMessage | Streamed) -> Timeouts | None:
+    return _timeouts_of(message.request) if isinstance(message, Streamed) else message.timeouts
 
 
 def _once(sent: Sent) -> Sent:
@@ -234,8 +245,8 @@ class PooledConnection(_Sockets[Link]):
             lease, pong, reply = self._lease(), None, None
             try:
                 if not lease.is_proven:
-                    tries = tries or _Tries(timeout, started)
-                    pong = lease.link.exchange(self._ping, headers, tries.for_ping(), hold, None)
+                    tries = tries or _Tries(timeout, started, _timeouts_of(message))
+                    pong = lease.link.exchange(self._ping_for(message), headers, tries.for_ping(), hold, None)
                     if not lease.link.is_alive():
                         lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
@@ -247,7 +258,7 @@ class PooledConnection(_Sockets[Link]):
                 self._give_back(lease, None if hold.cancelled else reply)
                 if self._spent:
                     self._close_spent()
-            tries = tries or _Tries(timeout, started)
+            tries = tries or _Tries(timeout, started, _timeouts_of(message))
             failed = reply or pong
             assert failed is not None
             if ending := failed if hold.cancelled else tries.ending(failed):
@@ -285,8 +296,8 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
             lease, pong, reply = self._lease(), None, None
             try:
                 if not lease.is_proven:
-                    tries = tries or _Tries(timeout, started)
-                    pong = await lease.link.exchange(self._ping, headers, tries.for_ping(), None)
+                    tries = tries or _Tries(timeout, started, _timeouts_of(message))
+                    pong = await lease.link.exchange(self._ping_for(message), headers, tries.for_ping(), None)
                     if not lease.link.is_alive():
                         await lease.link.close()
                 if pong is None or pong.status not in _NO_SERVER:
@@ -298,7 +309,7 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
                 self._give_back(lease, reply)
                 if self._spent:
                     await self._close_spent()
-            tries = tries or _Tries(timeout, started)
+            tries = tries or _Tries(timeout, started, _timeouts_of(message))
             failed = reply or pong
             assert failed is not None
             if ending := tries.ending(failed):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from .._codec.inflate import ENCODINGS, Inflater, inflate_start
 from .base import Headers, Reply
 from .http_exchange import PIECE, BadBody
 from .http_terms import JSON_LENGTH, MAX_ERROR_BODY, HttpSettings, TooLarge
+from .streamed import Head
 
 ALIGNMENT = 64  # a cache line, which suits every dtype
 
@@ -24,7 +26,8 @@ class ReplyBuilder:
     """If the reply is streamed and its status is 200, its content comes out of `pieces` and not in the `Reply`.
 
     The pieces are as the server sent them: one for each chunk, or a single one if the length was given. Content that
-    has neither, or is compressed, is passed on as it arrives.
+    has neither, or is compressed, is passed on as it arrives. So is any verbatim reply that is no error, after its
+    `Head`.
     """
 
     def __init__(self, settings: HttpSettings, is_streamed: bool = False) -> None:
@@ -35,20 +38,24 @@ class ReplyBuilder:
         self._content = io.BytesIO()
         self._in_place: memoryview | None = None
         self._inflater: Inflater | None = None
-        self._pieces: deque[bytes] | None = None
+        self._pieces: deque[Any] | None = None
         self._joins_content = True
-        self._is_finished = False
+        self._is_finished = self._is_error_page = False
 
     def begin(self, status: int, headers: Headers, length: int | None, is_chunked: bool = False) -> None:
         """The names of `headers` are in lower case."""
         self.status, self.headers = "OK" if status == 200 else str(status), headers
-        if status != 200:
+        if self._settings.is_verbatim and self._is_streamed and status < 400:
+            self._pieces, self._joins_content = deque([Head(status, headers)]), False
+            return
+        self._is_error_page = status != 200 and not self._settings.is_verbatim
+        if self._is_error_page:
             return
         if length is not None and length > self._settings.max_body:
             raise TooLarge(self._settings.max_body)
         if self._settings.decompresses:
             self._inflater = _inflater_for(self._encoding())
-        if self._is_streamed:
+        if self._is_streamed and status == 200:
             self._pieces = deque()
             self._joins_content = self._inflater is None and (is_chunked or length is not None)
 
@@ -66,7 +73,7 @@ class ReplyBuilder:
         return self._in_place
 
     def add(self, data: bytes | memoryview) -> None:
-        if self.status != "OK":
+        if self._is_error_page:
             self._content.write(data[: MAX_ERROR_BODY - self._content.tell()])
             self.is_full = self._content.tell() == MAX_ERROR_BODY
         elif self._pieces is not None and not self._joins_content:
@@ -86,7 +93,7 @@ class ReplyBuilder:
 
     def finish(self) -> Reply:
         self._is_finished = True
-        if self.status != "OK":  # the status stands even if the content is damaged
+        if self._is_error_page:  # the status stands even if the content is damaged
             content = inflate_start(self._content.getvalue(), self._encoding(), MAX_ERROR_BODY)
             return Reply(self.status, content, headers=self.headers)
         if self._pieces is not None:
@@ -94,7 +101,7 @@ class ReplyBuilder:
         elif self._inflater is not None:
             _require_end(self._inflater)
         body = self._content.getvalue() if self._in_place is None else self._in_place.toreadonly()
-        return Reply("OK", body, headers=self.headers)
+        return Reply(self.status, body, headers=self.headers)
 
     def salvage(self) -> Reply | None:
         """A server that refuses a request unread resets the connection as it closes, which can cut off its refusal."""
@@ -104,7 +111,7 @@ class ReplyBuilder:
     def has_pieces(self) -> bool:
         return bool(self._pieces)
 
-    def pieces(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[Any]:
         """Those that have arrived. They are decompressed only as they are taken, so this can raise `BadBody`."""
         while self._pieces:
             piece = self._pieces.popleft()

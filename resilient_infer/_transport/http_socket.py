@@ -11,6 +11,7 @@ from time import monotonic
 
 from .base import Reply, Sent
 from .http_exchange import PIECE, Exchange
+from .http_terms import Timeouts, WriteTimedOut
 
 # A limit on each wait lets a reply drip for ever. So a reply that has begun gets this many waits, and then must have
 # averaged this many bytes a second, which is less than any working network gives.
@@ -23,10 +24,17 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 class Transfer:
     def __init__(
-        self, sock: socket.socket, exchange: Exchange, deadline: float, wait_limit: float | None, sent: Sent | None
+        self,
+        sock: socket.socket,
+        exchange: Exchange,
+        deadline: float,
+        wait_limit: float | None,
+        sent: Sent | None,
+        timeouts: Timeouts | None = None,
     ) -> None:
+        """`timeouts` takes the place of `wait_limit`, and lets a reply drip, as a stream of tokens does."""
         self._socket, self._exchange, self._sent = sock, exchange, sent
-        self._deadline, self._wait_limit = deadline, wait_limit
+        self._deadline, self._wait_limit, self._timeouts = deadline, wait_limit, timeouts
         self._unsent: bytes | memoryview = b""
         self._has_begun = self._is_sent = self._has_hung_up = False
         self._due: float | None = None
@@ -64,7 +72,7 @@ class Transfer:
                 self._has_hung_up = True
                 return None
             self._unsent = b"" if count == len(unsent) else memoryview(unsent)[count:]
-            if not count and _wait(sock, self._patience()):
+            if not count and self._wait_to_write():
                 with contextlib.suppress(*_WOULD_BLOCK):  # TLS has messages of its own, such as session tickets
                     return sock.recv_into(exchange.buffer)
         if not (self._is_sent or exchange.has_more):
@@ -73,10 +81,19 @@ class Transfer:
                 self._sent()
         return None
 
+    def _wait_to_write(self) -> bool:
+        """Returns whether the socket can be read."""
+        if self._timeouts is None:
+            return _wait(self._socket, self._patience())
+        try:
+            return _wait(self._socket, self._timeouts.write)
+        except TimeoutError:
+            raise WriteTimedOut("timed out") from None
+
     def _patience(self) -> float | None:
         """The limit of the next wait."""
         if self._deadline == inf:
-            return self._wait_limit
+            return self._wait_limit if self._timeouts is None else self._timeouts.read
         if (left := self._deadline - monotonic()) <= 0:
             raise TimeoutError("timed out")
         return left

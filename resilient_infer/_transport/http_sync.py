@@ -61,10 +61,12 @@ class SocketLink:
             while reply is None:
                 try:
                     if transfer is None:
-                        sock = self._socket or self._open(origin.time_to_connect(timeout), hold)
+                        sock = self._socket or self._open(origin.time_to_connect(timeout, request.timeouts), hold)
                         hold.take(sock)
                         is_connected, exchange = True, self._stack.exchange(request, builder)
-                        transfer = Transfer(sock, exchange, deadline, origin.settings.read_timeout, sent)
+                        transfer = Transfer(
+                            sock, exchange, deadline, origin.settings.read_timeout, sent, request.timeouts
+                        )
                     reply = transfer.step()
                 except (OSError, TooLarge) as error:
                     reply, transfer = origin.failure(error, builder, is_connected, timeout), None

@@ -6,9 +6,10 @@ import re
 import ssl
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .base import Headers, Reply
+from .http_upload import Upload
 
 # The statuses of replies that are not the server's.
 NOT_CONNECTED, BAD_TLS, BROKEN, TIMED_OUT = "not connected", "bad TLS", "broken", "timed out"
@@ -20,7 +21,7 @@ MAX_ERROR_BODY = 2**20  # the rest of an error page is not read
 USER_AGENT = "resilient-infer"  # some gateways refuse a request without one
 JSON_LENGTH = "inference-header-content-length"  # binary tensors follow that many bytes of JSON
 
-Receive = Callable[[bytes], Any]  # takes each piece of a streamed reply, as `Streamed` describes
+Receive = Callable[[Any], Any]  # takes each piece of a streamed reply, as `Streamed` describes
 
 _NAME = re.compile(r"[0-9A-Za-z_!#$%&'*+.^`|~-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -31,12 +32,26 @@ class TooLarge(Exception):
         super().__init__(f"the reply is larger than the limit of {limit} bytes")
 
 
+class WriteTimedOut(TimeoutError):
+    """The `write` of a message's `Timeouts` ran out."""
+
+
+class Timeouts(NamedTuple):
+    """One message's own limits on each wait of its socket, as httpx has them. None is no limit."""
+
+    connect: float | None
+    write: float | None
+    read: float | None
+
+
 @dataclass(slots=True)
 class HttpMessage:
     method: str
     path: str  # below the base path, with any query
     body: bytes | None = field(default=None, repr=False)
     attachments: Sequence[bytes] = field(default=(), repr=False)  # the drop-ins' tensors, which follow the body
+    upload: Upload | None = None  # in place of a body
+    timeouts: Timeouts | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class HttpSettings:
     read_timeout: float | None = None  # for each wait on a socket
     max_body: int = MAX_BODY
     decompresses: bool = False  # a reply of status 200; the drop-ins do that later, with stock's limit and errors
+    is_verbatim: bool = False  # replies of any status are kept whole and undecoded, and only errors are not streamed
     max_connections: int = 0  # to each address, from each event loop; 0 for any number
     ping_path: str = "v2/health/live"  # any reply to it shows that a socket leads to a server
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from .base import Headers
 
 
 @dataclass(slots=True)
@@ -15,4 +17,11 @@ class Streamed:
     """
 
     request: Any
-    receive: Callable[[bytes], Any]
+    receive: Callable[[Any], Any]
+
+
+class Head(NamedTuple):
+    """The first piece of an HTTP reply that is passed on verbatim. All other pieces are bytes."""
+
+    status: int
+    headers: Headers
