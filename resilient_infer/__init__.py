@@ -1,6 +1,7 @@
 """A client for model servers that hides scaling events from its callers.
 
-Replace `import tritonclient.grpc` with `import resilient_infer.grpc`, or use `Client` for any server.
+Replace `import tritonclient.grpc` with `import resilient_infer.grpc`, or use `Client` for any server. For httpx there
+is `Transport`, and for OpenAI's SDK `resilient_infer.openai`.
 """
 
 from typing import TYPE_CHECKING
@@ -14,13 +15,18 @@ from .errors import InferenceError, SequenceLostError
 from .policy import Policy
 
 if TYPE_CHECKING:
+    from ._httpx.transports import AsyncTransport, Transport
     from .client import AsyncClient, Client, Prediction, Tls
 else:
 
     def __getattr__(name):
-        """The native client brings gRPC and httpx, so it is imported when it is first used."""
+        """The native client and the transports bring gRPC and httpx, so they are imported when first used."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name.endswith("Transport"):
+            from ._httpx import transports
+
+            return getattr(transports, name)
         from . import client
 
         return getattr(client, name)
@@ -28,6 +34,7 @@ else:
 
 __all__ = [
     "AsyncClient",
+    "AsyncTransport",
     "Attempt",
     "CancelToken",
     "Client",
@@ -40,6 +47,7 @@ __all__ = [
     "Resolver",
     "SequenceLostError",
     "Tls",
+    "Transport",
     "events",
     "patch",
 ]

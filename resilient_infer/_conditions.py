@@ -56,3 +56,6 @@ class TaskCondition:
         finally:
             del self._waiting[woken]
         return predicate()
+
+
+Condition = ThreadCondition | TaskCondition

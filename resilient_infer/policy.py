@@ -40,6 +40,10 @@ class Policy:
     #: Whether `unload_model` may unload, from several replicas, a model that this process did not load.
     #: Off, because code that unloads a model to repair one GPU would empty the fleet.
     unload_any_model: bool = False
+    #: Whether a stream of tokens that is cut goes on from another replica. Never for a model that is not idempotent.
+    resume_streams: bool = True
+    #: Whether the turns of a conversation with a language model prefer one replica, which has their prefix cached.
+    prefix_affinity: bool = True
     #: Settings that differ for some models, such as `{"billing": {"idempotent": False}}`.
     models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
@@ -47,6 +51,8 @@ class Policy:
         _require(self, "idempotent", (bool,), "True or False")
         _require(self, "hedging", (bool,), "True or False")
         _require(self, "unload_any_model", (bool,), "True or False")
+        _require(self, "resume_streams", (bool,), "True or False")
+        _require(self, "prefix_affinity", (bool,), "True or False")
         _require(self, "cancel_losers", (bool, type(None)), "True, False or None")
         _require(self, "max_attempts", (int,), "a whole number", least=1)
         _require(self, "max_wait", (int, float, type(None)), "a number of seconds or None", least=0)

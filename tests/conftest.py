@@ -5,6 +5,7 @@ from resilient_infer.testing import Fleet
 
 from .support.clients import KINDS, Clients
 from .support.http_callers import http_callers  # noqa: F401
+from .support.httpx_clients import http  # noqa: F401
 from .support.native_clients import native  # noqa: F401
 from .support.registries import own_registry
 from .support.telemetry import sdk  # noqa: F401

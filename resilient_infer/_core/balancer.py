@@ -93,7 +93,7 @@ def choose(
                 grade = _Grade.READY
             rank = (grade, tried, inf if place is None else place, candidate in unconfirmed, cause)
         if best is None or rank < best_rank or (best_cost > 1 and rank == best_rank):  # no cost is below 1
-            cost = _cost(candidate, now)
+            cost = cost_of(candidate, now)
             if cost < best_cost or rank < best_rank:
                 best, best_rank, best_cost = candidate, rank, cost
     return None if may_wait and best_rank[0] in _WAIT else best
@@ -122,7 +122,7 @@ def _keeps_affinity(candidate: Candidate, is_first: bool, now: float) -> bool:
     return candidate.cause is None or (is_first and candidate.has_room(now))
 
 
-def _cost(candidate: Candidate, now: float) -> float:
+def cost_of(candidate: Candidate, now: float) -> float:
     model, connection, weight = candidate.model, candidate.connection, 1.0
     if candidate.slowness.delay > CLEARLY_SLOWER * model.typical_delay:
         weight = candidate.slowness.weight(model.typical_delay, model.typical_pace, model.usage.rounds)

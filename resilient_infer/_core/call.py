@@ -39,15 +39,15 @@ class Call(ABC):
             cluster.resume(now)
         self.live: list[Attempt] = []
         self.history: list[AttemptRecord] = []  # of the attempts that failed
-        self.latency = latency if spec.kind is Kind.INFER else None
+        self.latency = latency if spec.kind is Kind.INFER or spec.kind is Kind.GENERATE else None
         self.timeout = timeout = spec.reply_limit if deadline == inf else deadline - now
         if self.latency is not None and 0 < timeout < inf:
             self.limit_class = (latency, round(log2(timeout)))
-        self.runs_model = spec.kind is Kind.INFER or spec.kind is Kind.STREAM
+        self.runs_model = self.latency is not None or spec.kind is Kind.STREAM
         if self.runs_model:
             self.resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
         else:
-            self.resendable = spec.kind is not Kind.CONTROL
+            self.resendable = bool(spec.idempotent) if spec.kind is Kind.REQUEST else spec.kind is not Kind.CONTROL
 
     @property
     def is_waiting(self) -> bool:
@@ -82,6 +82,10 @@ class Call(ABC):
             self._drop_all_but(attempt, now)
             self.cluster.waiters.leave(self)
         return True
+
+    def deliver(self, attempt: Attempt, now: float) -> bool:
+        """Like `commit`, for output that another attempt could go on from. Only some calls make use of that."""
+        return self.commit(attempt, now)
 
     def expire(self, now: float) -> None:
         if self.ending is None:
@@ -131,6 +135,9 @@ class Call(ABC):
         self.live.append(attempt)
         self.wake_at = now  # the next `advance` says when a copy is due
         return attempt
+
+    def _stop_timing(self) -> None:
+        self.latency = self.limit_class = None
 
     def _wake_by(self, when: float) -> None:
         self.wake_at = min(self.wake_at, when)

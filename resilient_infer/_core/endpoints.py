@@ -23,6 +23,7 @@ from .budget import CAPACITY, FIRST_COPIES, MOST_WASTE, Budget
 from .latency import Latency
 from .limits import Limits, Ticket
 from .liveness import Liveness
+from .output import Output
 from .terms import Finding, Route, Verdict
 from .weights import Errors, Slowness, blend
 
@@ -267,6 +268,7 @@ class Attempt:
 
     # Most attempts never change these, so they cost nothing to set up.
     is_stuck = is_committed = aborted = finished = False
+    output: Output | None = None  # once it has given some that another attempt could go on from
     spared_for = 0.0  # how long it runs on when its caller has gone; 0 if it is cancelled then
     _ticket: Ticket | None = None
     handle: Any = None  # the driver's own
@@ -327,6 +329,19 @@ class Attempt:
 
     def mark_committed(self) -> None:
         self.is_committed, self.resendable, self.is_stuck = True, False, False
+
+    def mark_output(self, now: float) -> None:
+        """Only the wait for the first is timed, since the rest takes as long as the answer is."""
+        if self.output is None:
+            self.candidate.hosted.in_flight -= self.latency is not None
+            self.output, self.latency = Output(now - self.started, now), None
+        self.output.arrived(now)
+        self.is_stuck = False
+
+    def mark_paused(self, is_paused: bool, now: float) -> None:
+        """Its reply is not being read, because the caller has yet to take what came before."""
+        if self.output is not None:
+            self.output.pause(is_paused, now)
 
     def mark_aborted(self) -> None:
         self.aborted = True

@@ -114,7 +114,7 @@ def last_chance_at(first: Attempt, deadline: float) -> float:
 def may_be_needless(stuck: Attempt) -> bool:
     """A rescue is free, but it is paid for as a hedge if the silence may be only a server at work."""
     liveness = stuck.connection.liveness
-    return liveness.is_silent and liveness.may_be_working and stuck.runs_model
+    return liveness.is_silent and liveness.may_be_working and stuck.runs_model and stuck.output is None
 
 
 def recheck_at(first: Attempt, now: float) -> float:

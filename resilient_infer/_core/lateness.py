@@ -7,6 +7,8 @@ checked by a probe before it is acted on.
     stalled   its model has given no result on that connection for far longer than is usual
     stuck     it has stalled where there is other bad news too, such as an ejection
 
+An attempt that has begun to give output is judged by the gaps in it, and is stuck as soon as it has stalled.
+
 All three are guesses. They steer new calls away and start copies, and never end an attempt. Time counts from when the
 request was sent in full, so an upload over a slow link is not late.
 """
@@ -26,6 +28,9 @@ LONGEST_CALL = 60.0  # the slowest model that the defaults are meant for; it sta
 # Bounds on how long calls may go unanswered before a probe asks why. With the probe's timeout, the lower one
 # notices a frozen server in 1.5 s, which leaves half of a 3 s deadline.
 QUIET_LEAST, QUIET_MOST = 0.3, 5.0
+# A gap in a stream is a stall at this many times its longest so far. It must also last this many seconds, since a
+# server pauses its streams to take in new requests, and fewer if there is bad news of the server.
+GAP_FACTOR, GAP_LEAST, GAP_LEAST_IF_EJECTED = 3, 3.0, 1.0
 SLOWEST_UPLOAD = 100_000  # bytes a second; an upload, or a probe behind it, is given this long at most
 
 
@@ -35,6 +40,10 @@ def slow_at(attempt: Attempt) -> float:
 
 def stalls_at(attempt: Attempt) -> float:
     candidate = attempt.candidate
+    if (output := attempt.output) is not None:
+        # While there has been no gap to go by, the wait for the first output stands in for one.
+        least = GAP_LEAST_IF_EJECTED if candidate.cause else max(GAP_LEAST, 2 * output.first_took)
+        return output.silent_since + max(least, GAP_FACTOR * output.longest_gap)
     since = max(_sent_at(attempt), candidate.succeeded_at)
     usual = attempt.usual
     if usual is None:
@@ -46,6 +55,8 @@ def stalls_at(attempt: Attempt) -> float:
 
 def is_stuck(attempt: Attempt, now: float) -> bool:
     connection = attempt.connection
+    if attempt.output is not None:
+        return attempt.output.silent_since < inf and (connection.liveness.is_silent or now >= stalls_at(attempt))
     if connection.liveness.is_silent:
         if not (connection.liveness.may_be_working and attempt.runs_model):
             return True

@@ -172,8 +172,9 @@ class Retries:
             self.halt(Reason.NO_RETRY_LEFT)
 
     def _add_loss(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
-        self._losses += 1
-        self._has_excused_loss |= self._is_explained(attempt, verdict, now)
+        if attempt.output is None:  # or its server has shown that it can take the request
+            self._losses += 1
+            self._has_excused_loss |= self._is_explained(attempt, verdict, now)
         self._doubt_others(attempt)
         if self._losses - self._has_excused_loss >= MAX_LOSSES:
             self.halt(Reason.LOST_TWICE)

@@ -7,11 +7,11 @@ the next is chosen as a retry would be, and is called a rescue. The stuck ones r
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import inf
 
 from .._records import AttemptKind, Outcome, Reason
-from . import admission, balancer, hedging, lateness, outages, probing
+from . import admission, affinity, balancer, hedging, lateness, outages, probing
 from .balancer import History
 from .breaker import Cause
 from .call import Call
@@ -75,6 +75,12 @@ class RoutedCall(Call):
             if retries.settle(winner):
                 self.cluster.waiters.wake(self.model)
 
+    def _start_afresh(self, winner: Attempt, now: float) -> None:
+        """For a call that goes on after an attempt has won."""
+        RoutedCall._ended(self, winner, now)
+        self._hedge = self._retries = None
+        self._waiting_since = self._outage_began = inf
+
     # What to do next
 
     def _decide(self, now: float) -> Attempt | None:
@@ -93,15 +99,22 @@ class RoutedCall(Call):
         if self._retries is None and not self.live:
             candidates = self._choices(now)
             held = self._held(candidates, now) if is_limited or not self.resendable else ()
-            affinity = self._affinity if self._has_affinity else None
-            best = balancer.choose(self.model, candidates, now, affinity=affinity, held=held)
+            places = self._places(candidates, now) if self._has_affinity or self.spec.affinity else None
+            best = balancer.choose(self.model, candidates, now, affinity=places, held=held)
             if best is not None:
                 return self._send(best, "first", now)
         return self._try_again(self._failures(), now)
 
     def _choices(self, now: float) -> Sequence[Candidate]:
         """Like `_candidates`, for a call that is about to choose, which may add to them."""
-        return self.cluster.membership.candidates(self.model, now)
+        membership, key = self.cluster.membership, self.spec.affinity
+        candidates = membership.candidates(self.model, now)
+        return candidates if key is None else affinity.with_preferred(key, self.model, candidates, membership)
+
+    def _places(self, candidates: Sequence[Candidate], now: float) -> Callable[[Candidate], int | None] | None:
+        if self._has_affinity:
+            return self._affinity
+        return None if self.spec.affinity is None else affinity.places(self.spec.affinity, candidates, now).get
 
     def _affinity(self, candidate: Candidate) -> int | None:
         """The candidate's place in the order that this call prefers, if it has one."""
@@ -146,7 +159,7 @@ class RoutedCall(Call):
             allowed,
             now,
             history=retries.history,
-            affinity=self._affinity if self._has_affinity else None,
+            affinity=self._places(allowed, now),
             held=held,
             unconfirmed=unconfirmed,
         )
@@ -244,10 +257,14 @@ class RoutedCall(Call):
         return None if len(allowed) == len(everyone) and everyone is self.model.candidates else tuple(allowed)
 
     def _queue(self, candidates: Sequence[Candidate], now: float) -> Attempt | None:
-        """Waits for a slot. That is no outage, so only the deadline ends it."""
+        """Waits for a slot. That is no outage, so `max_wait` does not end it."""
         too_late = admission.too_late_at(self, candidates, now) if self._may_shed else self.deadline
+        gives_up_at = inf if self.history or self.live else self.began + self.spec.queue_limit
+        if now >= gives_up_at:
+            self._give_up(Reason.OVERLOAD, None, now)
+            return None
         if now < too_late:
-            self._wake_by(too_late)
+            self._wake_by(min(too_late, gives_up_at))
             self._join(admission.slot(self, candidates, now), now)
             return None
         fails_at, reason = admission.shedding(self, candidates, now)

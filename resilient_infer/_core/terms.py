@@ -13,7 +13,9 @@ from .._records import Attempt, Outcome, Reason
 class Kind(Enum):
     INFER = auto()  # runs a model, so it is timed and may be hedged
     STREAM = auto()  # runs a model for any length of time, with any number of outputs
+    GENERATE = auto()  # a stream that is timed and hedged until its first output, and that another attempt can resume
     QUERY = auto()  # only reads, so it is always safe to repeat
+    REQUEST = auto()  # nothing is known of what it does, so it is repeated only if its spec says that it may be
     CHECK = auto()  # a health method, which asks each endpoint until one says yes
     CONTROL = auto()  # changes a server, so it is never repeated
 
@@ -28,6 +30,9 @@ class CallSpec:
     idempotent: bool | None = None  # for this call, whatever the policy says
     wait_limit: float = inf  # for getting an endpoint, where the call as a whole has no deadline
     reply_limit: float = inf  # likewise, after which the transport gives up on an attempt that has no reply
+    queue_limit: float = inf  # likewise, for getting a slot
+    affinity: bytes | None = None  # calls with the same key prefer the same endpoint, in every process
+    task: str = ""  # what a language model is asked for, as telemetry names it
 
 
 class Route(NamedTuple):

@@ -12,9 +12,11 @@ import numpy as np
 
 from .._cancel import CancelToken
 from .._codec.errors import Malformed
+from .._conditions import Condition
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._failures import native_decoding_error, native_error
 from .._records import Reason
+from .._runtime.body import Body
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import host_in
@@ -74,6 +76,10 @@ class Prepared(Generic[T]):
             return self.encoded.decode(item)
         except Malformed as problem:
             raise native_decoding_error(problem, Ending(None, None, address=address)) from None
+
+    def new_body(self, condition: Condition) -> Body:
+        assert self.encoded.new_reader is not None
+        return Body(self.encoded.new_reader, condition)
 
     def error(self, ending: Ending) -> Exception:
         return native_error(ending, is_grpc=self.is_grpc)

@@ -15,7 +15,8 @@ from .._transport.http_terms import Proxy, header_value
 from .._transport.tls import TlsConfig, build_context, follow
 
 _PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
-_PROXY_TLS = TlsConfig(authorities=certifi.where(), trusts_system=True, factory=ssl.create_default_context)  # as httpx
+# Trusts the system's authorities as well as certifi's, as httpx does for a proxy.
+SYSTEM_TLS = TlsConfig(authorities=certifi.where(), trusts_system=True, factory=ssl.create_default_context)
 
 
 @dataclass(frozen=True)
@@ -49,5 +50,5 @@ class HttpOptions:
         headers = [(name.decode(), header_value(name.decode(), value)) for name, value in given.headers.raw]
         if login is not None:
             headers.append(("Proxy-Authorization", b"Basic " + base64.b64encode(b":".join(login))))
-        tls = (given.ssl_context or follow(_PROXY_TLS, build_context)()) if url.scheme == "https" else None
+        tls = (given.ssl_context or follow(SYSTEM_TLS, build_context)()) if url.scheme == "https" else None
         return Proxy(address, tls=tls, headers=tuple(headers))

@@ -35,19 +35,19 @@ ChannelOptions: TypeAlias = Mapping[str, str | int] | Sequence[tuple[str, str | 
 _SIZE_LIMITS = dict.fromkeys(("grpc.max_send_message_length", "grpc.max_receive_message_length"), 2**31 - 1)
 
 
-class _Family(NamedTuple):
+class Family(NamedTuple):
     codec: type[Codec]
     ping_path: str | None = None  # None for gRPC
     wire: Mapping[str, bool] = {}  # where its server differs from what the transport assumes
 
 
-_FAMILIES = {
-    "v2-grpc": _Family(V2GrpcCodec),
-    "v2-http": _Family(V2HttpCodec, HttpSettings.ping_path),
-    "kserve-v1": _Family(KServeV1Codec, "v1/models"),
+FAMILIES = {
+    "v2-grpc": Family(V2GrpcCodec),
+    "v2-http": Family(V2HttpCodec, HttpSettings.ping_path),
+    "kserve-v1": Family(KServeV1Codec, "v1/models"),
     # A cancel that arrives with the reply makes TorchServe restart the worker.
-    "torchserve-grpc": _Family(TorchServeGrpcCodec, wire={"cancel_stops_work": False, "cancel_harms_server": True}),
-    "torchserve-http": _Family(TorchServeHttpCodec, "ping", {"awaits_late_replies": True}),
+    "torchserve-grpc": Family(TorchServeGrpcCodec, wire={"cancel_stops_work": False, "cancel_harms_server": True}),
+    "torchserve-http": Family(TorchServeHttpCodec, "ping", {"awaits_late_replies": True}),
 }
 
 
@@ -60,13 +60,13 @@ def open_session(
     channel_options: ChannelOptions | None,
     over_http: HttpOptions,
 ) -> tuple[Session, Codec]:
-    if not isinstance(protocol, str) or protocol not in _FAMILIES:
-        raise ValueError(f"protocol must be one of {', '.join(map(repr, _FAMILIES))}, not {protocol!r}")
+    if not isinstance(protocol, str) or protocol not in FAMILIES:
+        raise ValueError(f"protocol must be one of {', '.join(map(repr, FAMILIES))}, not {protocol!r}")
     if not (keys is None or isinstance(keys, Mapping) or callable(keys)):
         raise TypeError("replica_keys must be a mapping or a function from an address to its key")
-    family = _FAMILIES[protocol]
+    family = FAMILIES[protocol]
     destination = parse_url(url, http=family.ping_path is not None, tls=bool(tls))
-    security = None if not destination.tls else Tls() if tls is True or not tls else tls
+    security = security_for(destination, tls)
     if family.ping_path is None:
         if over_http != HttpOptions():
             raise ValueError(f"auth, proxy and http2 are for HTTP; with {protocol!r} use headers and channel_options")
@@ -74,10 +74,16 @@ def open_session(
     else:
         if channel_options:
             raise ValueError(f"channel_options are for gRPC, not for {protocol!r}")
-        target, transport = _http(destination, security, over_http, family.ping_path)
+        target, transport = open_http(
+            destination, security, over_http, HttpSettings(decompresses=True, ping_path=family.ping_path)
+        )
     wire = replace(transport.wire, **family.wire)
     session = Session(target, NativeTransport(transport, wire, keys), PROTOCOLS[protocol](), policy)
     return session, family.codec(protocol)
+
+
+def security_for(destination: Destination, tls: Security) -> Security | None:
+    return None if not destination.tls else Tls() if tls is True or not tls else tls
 
 
 def _grpc(target: Target, security: object, given: ChannelOptions) -> tuple[Target, Transport]:
@@ -99,16 +105,17 @@ def _grpc(target: Target, security: object, given: ChannelOptions) -> tuple[Targ
     return target, GrpcTransport(options, security, target.authority)
 
 
-def _http(destination: Destination, security: object, options: HttpOptions, ping_path: str) -> tuple[Target, Transport]:
+def open_http(
+    destination: Destination, security: object, options: HttpOptions, settings: HttpSettings
+) -> tuple[Target, HttpTransport]:
     target = destination.target if options.proxy is None else destination.target.unresolved()
     options.check()
-    settings = HttpSettings(
+    settings = replace(
+        settings,
         base_path=destination.base_path,
         authority=target.authority,
         alpn=options.alpn,
         proxy=options.parsed_proxy(),
-        decompresses=True,
-        ping_path=ping_path,
     )
     context: Callable[[], ssl.SSLContext] | None = None
     if isinstance(security, Tls):

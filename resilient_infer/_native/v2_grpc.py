@@ -14,7 +14,7 @@ from .._codec.v2_grpc import Raw, raw_positions, read_output
 from .._protocols import messages, triton_streams
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
-from .._runtime.body import Reader
+from .._runtime.body import Reader, Subrequest
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import v2_grpc_messages
@@ -68,6 +68,7 @@ class _Reader(Reader):
         self._responses = 0
         self._failure: Reply | None = None
         self._is_whole = False
+        self._closing: Reply | None = None  # of the stream, while the model's configuration is asked for
 
     def read(self, piece: bytes) -> Iterator[Any]:
         try:
@@ -89,15 +90,12 @@ class _Reader(Reader):
         elif self._failure is None and response.outputs:
             yield response
 
-    def question(self, reply: Reply) -> tuple[GrpcMessage, float] | None:
-        if reply.status != "OK" or self._is_whole or self._responses != 1:
-            return None
-        return triton_streams.config_request(self._model, self._version), triton_streams.CONFIG_TIMEOUT
-
-    def hear(self, answer: Reply) -> None:
-        self._is_whole = triton_streams.is_decoupled(answer) is False
-
-    def end(self, reply: Reply) -> Reply:
+    def end(self, reply: Reply) -> Reply | Subrequest:
+        if self._closing is not None:
+            self._is_whole, reply = triton_streams.is_decoupled(reply) is False, self._closing
+        elif reply.status == "OK" and not self._is_whole and self._responses == 1:
+            self._closing, question = reply, triton_streams.config_request(self._model, self._version)
+            return Subrequest(question, is_streamed=False, timeout=triton_streams.CONFIG_TIMEOUT)
         if self._failure is None and reply.status == "OK" and not self._is_whole:
             return Reply("UNAVAILABLE", message="Stream removed before its last response")
         return self._failure or reply

@@ -131,7 +131,7 @@ def _by_source(spec: CallSpec, verdict: Verdict, source: Source | None, *, raise
     is_about_server = verdict.progress is Progress.UNCONFIRMED or isinstance(verdict, UnknownRegion)
     if source is Source.MODEL and (is_about_connection or is_about_server):
         return raised
-    if source is Source.FRONT_END or spec.kind not in (Kind.INFER, Kind.STREAM):  # no model had the request
+    if source is Source.FRONT_END or spec.kind in (Kind.QUERY, Kind.CHECK, Kind.CONTROL):  # no model had the request
         return proven(verdict)
     return doubted(verdict) if source is Source.IN_DOUBT else verdict
 

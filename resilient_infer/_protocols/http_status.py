@@ -45,6 +45,14 @@ def server_words(reply: Reply) -> str | None:
     return f"{fields['message']}\n{fields['type']}" if _is_torchserve_error(fields) else None
 
 
+def openai_words(reply: Reply) -> str | None:
+    """The error's text in OpenAI's form, in SGLang's flat one, or in that of FastAPI, on which Triton's is built."""
+    fields = json_object(reply)
+    nested = fields.get("error")
+    words = nested.get("message") if isinstance(nested, dict) else fields.get("message") or fields.get("detail")
+    return words if isinstance(words, str) else None
+
+
 def error_text(reply: Reply) -> str:
     """The message to show for a failure, be it a server's, a proxy's or the connection's."""
     fields = json_object(reply)

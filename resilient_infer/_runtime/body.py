@@ -7,9 +7,9 @@ call to itself, so no item is delivered twice.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from .._conditions import TaskCondition, ThreadCondition
+from .._conditions import Condition
 from .._core.terms import Ending
 from .._records import Reason
 from .._transport.base import Reply
@@ -17,37 +17,44 @@ from .inbox import Inbox
 
 MAX_QUEUED = 16  # enough to keep a consumer busy, while the transport's flow control holds back the rest
 
+# Asks whether an attempt may deliver an item. Its argument says whether another attempt could go on from that item.
+MayDeliver = Callable[[bool], bool]
+
+
+class Subrequest(NamedTuple):
+    """One of the requests that an attempt makes of its replica. Most attempts make only one."""
+
+    message: Any
+    is_streamed: bool = True  # its reply goes to `Reader.read`
+    timeout: float | None = None  # the call's own deadline is left to the core, which may let the attempt run on
+
 
 class Reader(Protocol):
     """Makes items of what one attempt receives."""
 
-    def read(self, piece: bytes) -> Iterable[Any]:
+    def begin(self, message: Any) -> Subrequest:
+        """What to send first, given the call's own message."""
+        return Subrequest(message)
+
+    def read(self, piece: Any) -> Iterable[Any]:
         """A `Reply` among the items ends the attempt early."""
 
-    def question(self, reply: Reply) -> tuple[Any, float] | None:
-        """What the replica must be asked before `end` can tell, if anything, and the time that it is given."""
-        return None
-
-    def hear(self, answer: Reply) -> None:
-        """Takes the reply to `question`."""
-        return
-
-    def end(self, reply: Reply) -> Reply:
-        """How the attempt ended, given how the transport says it did."""
+    def end(self, reply: Reply) -> Reply | Subrequest:
+        """How the attempt ended, or what to send next, given how the transport says that the last request ended."""
 
 
 class Body:
-    def __init__(self, new_reader: Callable[[], Reader], condition: ThreadCondition | TaskCondition) -> None:
+    def __init__(self, new_reader: Callable[[], Reader], condition: Condition) -> None:
         self.new_reader, self._condition = new_reader, condition
         self.inbox: Inbox[Any] = Inbox(MAX_QUEUED, condition.notify)
 
-    def receive(self, reader: Reader, commit: Callable[[], bool], piece: bytes) -> Reply | None:
+    def receive(self, reader: Any, may_deliver: MayDeliver, piece: Any) -> Reply | None:
         """Returns the reply that ends the attempt early, if there is one."""
         for item in reader.read(piece):
             if isinstance(item, Reply):
                 return item
             # An attempt that the core has dropped but lets run on is read to its end, and delivers nothing.
-            if commit():
+            if may_deliver(False):
                 self.inbox.put(item)
         return None
 

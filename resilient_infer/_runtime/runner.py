@@ -41,6 +41,7 @@ class CallRunner(ABC):
     _stepping: AbstractContextManager[object] = nullcontext()  # a lock, where two threads could step at once
     _is_starting = False
     _rejections = 0
+    last_error_reply: Reply | None = None  # of a server or a proxy, as against a failure of the connection
 
     def __init__(self, session: Session, request: Request, body: Body | None = None) -> None:
         """With a `body`, the reply is read item by item."""
@@ -162,6 +163,9 @@ class CallRunner(ABC):
         """Whether an item of this attempt may be delivered. The first attempt to ask is the only one that may."""
         return self.call.ending is None and self.runtime.decide(self.call.commit, attempt)
 
+    def may_deliver(self, attempt: Attempt, is_resumable: bool) -> bool:
+        return self.runtime.decide(self.call.deliver, attempt) if is_resumable else self.commit(attempt)
+
     def report(self, attempt: Attempt, reply: Reply | None, slot: Slot[Any] | None = None) -> None:
         """An attempt has closed. `reply` is None if it was cancelled from outside."""
         runtime = self.runtime
@@ -170,6 +174,8 @@ class CallRunner(ABC):
         else:
             verdict = runtime.protocol.classify(self.request.spec, self.request.message, reply)
         has_failed = verdict is not SUCCESS  # which is quicker than looking at each of its fields
+        if has_failed and reply is not None and reply.status.isdigit() and not (reply.native or reply.is_unsent):
+            self.last_error_reply = reply
         if has_failed and verdict.outcome is Outcome.BUSY and not verdict.retry_after:
             verdict = replace(verdict, retry_after=self._backoff())
         attempt.handle = None

@@ -15,7 +15,7 @@ from .._transport.base import AsyncConnection, Cancel, Headers, Reply, Sent
 from .._transport.cancelling import insist_on_cancel
 from .._transport.streamed import Streamed
 from .blocking import should_block
-from .body import Body
+from .body import Body, Subrequest
 from .request import Request
 from .runner import CallRunner, keep_handle
 from .session import Session
@@ -121,18 +121,20 @@ class TaskDriver(CallRunner):
     async def _read(
         self, body: Body, attempt: Attempt, connection: AsyncConnection, headers: Headers, sent: Sent | None
     ) -> Reply:
-        """No time limit goes on the wire: at the deadline the core ends the attempt, or lets it run on."""
-        reader, commit = body.new_reader(), partial(self.commit, attempt)
+        reader, may_deliver = body.new_reader(), partial(self.may_deliver, attempt)
 
-        async def receive(piece: bytes) -> Reply | None:
-            if (ending := body.receive(reader, commit, piece)) is None:
+        async def receive(piece: Any) -> Reply | None:
+            if (ending := body.receive(reader, may_deliver, piece)) is None and not body.inbox.has_room():
+                self.runtime.decide(attempt.mark_paused, True)
                 await body.wait_for_room()
+                self.runtime.decide(attempt.mark_paused, False)
             return ending
 
-        reply = await connection.call(Streamed(self.request.message, receive), headers, None, sent)
-        if question := reader.question(reply):
-            reader.hear(await connection.call(question[0], headers, question[1]))
-        return reader.end(reply)
+        step: Subrequest | Reply = reader.begin(self.request.message)
+        while isinstance(step, Subrequest):
+            message = Streamed(step.message, receive) if step.is_streamed else step.message
+            step = reader.end(await connection.call(message, headers, step.timeout, sent))
+        return step
 
 
 def _resolve(ended: asyncio.Future[None], ending: Ending) -> None:

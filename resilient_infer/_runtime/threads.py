@@ -18,7 +18,7 @@ from .._threads import elastic_pool
 from .._transport.base import Cancel, Connection, Headers, Reply, Sent
 from .._transport.streamed import Streamed
 from .blocking import is_brief, should_block
-from .body import Body
+from .body import Body, Subrequest
 from .pool import Slot
 from .request import time_until
 from .runner import CallRunner, keep_handle
@@ -180,16 +180,17 @@ class ThreadDriver(CallRunner):
         self.report(attempt, reply, slot)
 
     def _read(self, body: Body, attempt: Attempt, connection: Connection, headers: Headers, sent: Sent | None) -> Reply:
-        """No time limit goes on the wire: at the deadline the core ends the attempt, or lets it run on."""
-        reader, commit = body.new_reader(), partial(self.commit, attempt)
+        reader, may_deliver = body.new_reader(), partial(self.may_deliver, attempt)
 
-        def receive(piece: bytes) -> Reply | None:
-            if (ending := body.receive(reader, commit, piece)) is None:
+        def receive(piece: Any) -> Reply | None:
+            if (ending := body.receive(reader, may_deliver, piece)) is None and not body.inbox.has_room():
+                self.runtime.decide(attempt.mark_paused, True)
                 body.wait_for_room()
+                self.runtime.decide(attempt.mark_paused, False)
             return ending
 
-        streamed = Streamed(self.request.message, receive)
-        reply = connection.call(streamed, headers, None, partial(keep_handle, attempt), sent)
-        if question := reader.question(reply):
-            reader.hear(connection.call(question[0], headers, question[1]))
-        return reader.end(reply)
+        step: Subrequest | Reply = reader.begin(self.request.message)
+        while isinstance(step, Subrequest):
+            message = Streamed(step.message, receive) if step.is_streamed else step.message
+            step = reader.end(connection.call(message, headers, step.timeout, partial(keep_handle, attempt), sent))
+        return step

@@ -14,6 +14,7 @@ from opentelemetry.trace import Span, SpanKind, Status, StatusCode
 from .._core.call import Call
 from .._core.endpoints import Attempt
 from .._core.events import brief
+from .._core.resuming import ResumableCall
 from .._core.terms import CallSpec, Ending, Verdict
 from .._records import Outcome, Reason
 from .._transport.base import Headers, Reply, Transport
@@ -46,7 +47,9 @@ class CallWatch:
 
     def __init__(self, origin: Origin, target: Target, transport: Transport, spec: CallSpec) -> None:
         self._origin, self._target, self._transport, self._spec = origin, target, transport, spec
-        self._operation = spec.kind.name.lower()
+        self._operation = spec.task or spec.kind.name.lower()
+        # The conventions have the provider name the protocol that the client speaks, whoever serves it.
+        self._task = {names.GEN_AI_TASK: spec.task, names.GEN_AI_PROVIDER: "openai"} if spec.task else {}
         self._lock = threading.RLock()  # a signal handler may cancel the call
         self._started_ns = time_ns()
         self._started = self._idle_since = monotonic()
@@ -126,6 +129,8 @@ class CallWatch:
             parent = trace.set_span_in_context(trace.get_current_span(propagate.extract(given)), parent)
         name = f"{self._operation} {self._spec.model}".rstrip()
         attributes = self._subject() | {names.OPERATION: self._operation}
+        if self._task:
+            attributes |= self._task | ({names.GEN_AI_MODEL: self._spec.model} if self._spec.model else {})
         self._span = tracer.start_span(name, parent, SpanKind.INTERNAL, attributes, start_time=self._started_ns)
         self._parent = trace.set_span_in_context(self._span, parent)
 
@@ -147,8 +152,12 @@ class CallWatch:
         by_hedge = reason is None and self._kinds_by_answer.get(id(ending.reply)) == "hedge"
         labels = self._labels(exists=call.model.was_seen)
         self._origin.metrics.call_ended(labels, result, now - self._started, self._waited, by_hedge=by_hedge)
+        facts: dict[str, Any] = result | {names.ATTEMPT_COUNT: self._attempts}
+        if isinstance(call, ResumableCall) and call.first_output_at is not None:
+            first_took = call.first_output_at - self._started
+            self._origin.metrics.stream_ended(labels, self._task, first_took, call.resumptions)
+            facts |= {names.GEN_AI_FIRST_CHUNK: first_took, names.RESUMPTION_COUNT: call.resumptions}
         if self._span is not None:
-            facts: dict[str, Any] = result | {names.ATTEMPT_COUNT: self._attempts}
             facts |= {names.WAITED: self._waited} if self._waited >= LEAST_WAIT else {}
             facts |= {names.REPLICA: ending.address} if ending.address else {}
             _close(self._span, facts, reason.value if reason and reason not in _NO_ERRORS else None)

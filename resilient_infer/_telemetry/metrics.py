@@ -45,13 +45,14 @@ class Metrics:
         self._targets, self._models = _Bounded(MAX_TARGETS), _Bounded(MAX_MODELS)
         by_replica = os.environ.get(names.BY_REPLICA, "") not in ("", "0")
         self._replicas = _Bounded(MAX_REPLICAS) if by_replica else None
-        self._calls, self._waits, self._attempts = (
+        self._calls, self._waits, self._attempts, self._first_chunks = (
             meter.create_histogram(*each, explicit_bucket_boundaries_advisory=names.BUCKETS)
-            for each in (names.CALL_DURATION, names.CALL_WAIT, names.ATTEMPT_DURATION)
+            for each in (names.CALL_DURATION, names.CALL_WAIT, names.ATTEMPT_DURATION, names.FIRST_CHUNK)
         )
         self._retries = meter.create_counter(*names.RETRIES)
         self._hedges_sent = meter.create_counter(*names.HEDGES_SENT)
         self._hedges_won = meter.create_counter(*names.HEDGES_WON)
+        self._resumptions = meter.create_counter(*names.RESUMPTIONS)
         self._shed = meter.create_counter(*names.CALLS_SHED)
         self._refusals = meter.create_counter(*names.BUDGET_REFUSALS)
         self._ejections = meter.create_counter(*names.EJECTIONS)
@@ -75,6 +76,13 @@ class Metrics:
             self._waits.record(waited, labels)
         if by_hedge:
             self._hedges_won.add(1, labels)
+
+    @harmless
+    def stream_ended(self, labels: Labels, task: Labels, first_took: float, resumptions: int) -> None:
+        model = {names.GEN_AI_MODEL: labels[names.MODEL]} if names.MODEL in labels else {}
+        self._first_chunks.record(first_took, labels | task | model)
+        if resumptions:
+            self._resumptions.add(resumptions, labels)
 
     @harmless
     def attempt_ended(self, labels: Labels, address: str, duration: float) -> None:

@@ -35,7 +35,7 @@ class Recorded(SpanProcessor):
     def points(self, name, **labels):
         data = self._reader.get_metrics_data()
         scopes = [scope for each in (data.resource_metrics if data else ()) for scope in each.scope_metrics]
-        found = [metric for scope in scopes for metric in scope.metrics if metric.name == PREFIX + name]
+        found = [metric for scope in scopes for metric in scope.metrics if metric.name in (PREFIX + name, name)]
         points = [point for metric in found for point in metric.data.data_points]
         return [point for point in points if labels.items() <= ours(point).items()]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..._core.call import Call
 from ..._core.endpoints import Candidate
 from ..._core.health_check import HealthCheck
+from ..._core.resuming import ResumableCall
 from ..._core.routed_call import RoutedCall
 from ..._core.terms import CallSpec, Kind
 from ...policy import Policy
@@ -25,7 +26,7 @@ def new_call(state: TritonState, spec: CallSpec, policy: Policy, deadline: float
         if spec.kind is Kind.CHECK:
             return (_DedicatedCheck if state.is_ours(spec.model) else HealthCheck)(cluster, spec, policy, deadline, now)
         if not state.entries and spec.kind is not Kind.CONTROL:
-            return RoutedCall(cluster, spec, policy, deadline, now)
+            return (ResumableCall if spec.kind is Kind.GENERATE else RoutedCall)(cluster, spec, policy, deadline, now)
         spec = TritonSpec.of(spec)
     if spec.address is not None:
         return DirectCall(cluster, spec, policy, deadline, now)

@@ -1,0 +1,43 @@
+"""Where a call with a key would like to go. Every process gives the same answer, without talking to the others.
+
+Sources: rendezvous hashing (Thaler and Ravishankar), under which a change of endpoints moves only their own keys, and
+the bounded loads of Mirrokni, Thorup and Zadimoghaddam.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from .balancer import cost_of
+from .endpoints import Candidate, Model
+from .membership import Membership
+
+# A candidate loses its place once it has this many times the calls of the least loaded, and this many more. A process
+# sees only its own few calls, so a bound in proportion alone would be crossed by a single one.
+BUSIER_FACTOR, BUSIER_BY = 1.25, 2
+
+
+def places(key: bytes, candidates: Sequence[Candidate], now: float) -> dict[Candidate, int]:
+    """The least is the most preferred. A candidate that is clearly busier, slower or failing has none."""
+    # The cost of an idle, healthy candidate is 1.
+    loads = {each: cost_of(each, now) - 1 for each in candidates}
+    least = min((load for each, load in loads.items() if each.cause is None and not each.connection.tier), default=0)
+    bound = BUSIER_FACTOR * least + BUSIER_BY
+    return {each: _score(key, each.connection.route.address) for each, load in loads.items() if load < bound}
+
+
+def with_preferred(
+    key: bytes, model: Model, candidates: Sequence[Candidate], membership: Membership
+) -> Sequence[Candidate]:
+    """In a large cluster each process has its own subset as members, which may lack the endpoint that has the key."""
+    if len(membership.addresses) <= len(candidates):
+        return candidates
+    address = min(membership.addresses, key=lambda each: _score(key, each))
+    if any(each.connection.route.address == address for each in candidates):
+        return candidates
+    return [membership.connection(address).candidate(model), *candidates]
+
+
+def _score(key: bytes, address: str) -> int:
+    return int.from_bytes(blake2b(key + address.encode(), digest_size=8).digest(), "big")

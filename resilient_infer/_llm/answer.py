@@ -1,0 +1,117 @@
+"""One streamed reply: which of its events may be delivered yet, and whether it came to its end.
+
+Two kinds of event are held back. Those before the first token wait for it, since until then another attempt may win.
+A finish reason waits for the end of the stream, so that a cut before the usage is a cut like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._transport.base import Reply
+from .._transport.http_terms import BROKEN
+from .events import Event, Splitter
+from .splice import Diverged, Splice
+
+_DONE = b"data: [DONE]\n\n"
+_NOT_FINISHED = ("abort", "error")  # vLLM and SGLang give these finish reasons when they stop
+
+
+@dataclass(slots=True)
+class ErrorEvent(Reply):
+    """An error that came within a stream, with the status that it names."""
+
+    raw: bytes = b""
+
+
+class Answer:
+    def __init__(self, splice: Splice | None, *, wants_usage: bool) -> None:
+        """`splice` is None if the caller has had no output yet. The events are then passed on as they are."""
+        self._splice, self._awaits_usage = splice, wants_usage
+        self._splitter = Splitter()
+        self._held: list[Event] = []
+        self._ready: list[Event] = []
+        self._finished: dict[object, bool] = {}  # by choice
+        self.has_output = False
+        self.is_foreign = False  # its events are not OpenAI's, so they are passed on unread
+
+    def read(self, piece: bytes) -> Iterator[list[Event] | Reply]:
+        """A successful `Reply` has the last bytes of the stream as its body."""
+        ending = next(filter(None, map(self._take, self._splitter.feed(piece))), None)
+        ready, self._ready = self._ready, []
+        yield from filter(None, (ready, ending))
+
+    def end(self) -> Reply:
+        """The reply's body has ended, and not by a broken connection."""
+        last = Event.parse(bytes(self._splitter.rest))  # some servers leave out the last blank line
+        if self.is_foreign:
+            return Reply("OK", last.raw)
+        last.raw += b"\n\n"
+        if (last.is_done or last.chunk is not None or last.error) and (ending := self._take(last)):
+            return ending
+        self._held[:0] = self._ready
+        return _cut() if self._awaits_usage else self._close(_DONE)
+
+    def _take(self, event: Event) -> Reply | None:
+        is_unknown = event.data and event.chunk is None and not (event.error or event.is_done)
+        self.is_foreign |= bool(is_unknown) and self._splice is None and not self._finished
+        if self.is_foreign:
+            self._ready, self._held = [*self._ready, *self._held, event], []
+            return None
+        if event.is_done:
+            return self._close(event.raw)
+        if event.error:
+            return ErrorEvent(_status_of(event.error), event.data, raw=event.raw)
+        if any(each.text in _NOT_FINISHED for each in event.finishes):
+            return _cut()
+        self._note(event)
+        try:
+            self._hold(event)
+        except Diverged as problem:
+            return Reply("", raised=problem.with_traceback(None))
+        return None
+
+    def _note(self, event: Event) -> None:
+        self._finished |= {each.channel[0]: False for each in event.pieces if each.channel[0] not in self._finished}
+        self._finished |= {each.channel[0]: True for each in event.finishes}
+        if event.chunk is not None and event.chunk.get("usage") and self._is_finished:
+            self._awaits_usage = False
+
+    def _hold(self, event: Event) -> None:
+        """And releases what need not wait any more."""
+        splice = self._splice
+        if splice is not None:
+            event = event if event.chunk is None else splice.apply(event)
+            if not (event.pieces or self.has_output or (self._is_finished and splice.has_caught_up)):
+                return  # it only repeats what the caller has
+        held = self._held
+        held.append(event)
+        if splice is not None and not splice.has_caught_up:
+            return
+        last = next((at for at in reversed(range(len(held))) if held[at].has_output), None)
+        count = last if last is not None and held[last].finishes else len(held)
+        self.has_output = self.has_output or any(each.has_output for each in held[:count])
+        if self.has_output:
+            self._ready += held[:count]
+            del held[:count]
+
+    @property
+    def _is_finished(self) -> bool:
+        return bool(self._finished) and all(self._finished.values())
+
+    def _close(self, last: bytes) -> Reply:
+        if not self._is_finished:
+            return _cut()
+        if self._splice is not None and not self._splice.has_caught_up:
+            return Reply("", raised=Diverged())
+        return Reply("OK", b"".join(each.raw for each in self._held) + last)
+
+
+def _cut() -> Reply:
+    return Reply(BROKEN, message="the stream ended before its answer did")
+
+
+def _status_of(error: object) -> str:
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    return code if len(code) == 3 and code.isascii() and code.isdigit() and "400" <= code < "600" else "500"
