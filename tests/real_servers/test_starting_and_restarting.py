@@ -1,4 +1,4 @@
-"""Servers start late and are replaced, and no call of the native client fails."""
+"""Servers start late and are replaced, and no call of the native client, or of httpx over our transport, fails."""
 
 import time
 from functools import partial
@@ -50,6 +50,8 @@ def test_a_rolling_restart_fails_no_call(launch, callers, kind, protocols, model
             callers.enter_context(Load(partial(echo, model, delay=delay), callers=2))
             for echo in callers.ours(replicas, protocols)
         ]
+        over_httpx = callers.over_httpx(replicas, protocols)
+        loads += [callers.enter_context(Load(partial(echo, model, delay=delay), callers=1)) for echo in over_httpx]
         controls = [
             callers.enter_context(Load(partial(plain.call, model, delay=delay), callers=1, may_fail=True))
             for plain in (callers.plain(replicas[-1], protocol) for protocol in protocols)
@@ -62,5 +64,7 @@ def test_a_rolling_restart_fails_no_call(launch, callers, kind, protocols, model
             replica.start().wait_ready()
             for load in loads:
                 load.first_answer_from(replica.name, since=gone)
+        for reply in (echo.post("nope") for echo in over_httpx):
+            assert (reply.status_code, "nope" in reply.text) == (404, True)
     assert all(control.failures for control in controls)
     record_property("calls", [len(load.answers) for load in loads])

@@ -7,12 +7,12 @@ server_python=${TRITON_PYTHON:-python3.11}
 die() { echo "$(basename "$0"): $*" >&2; exit 1; }
 
 # install_once DIR PROGRAM COMMAND: runs `COMMAND DIR`, unless DIR/PROGRAM came from the same pins and interpreter.
-# The folder counts too, since environments hold their own path.
+# The folder counts too, since environments hold their own path, and so does $also_pinned if the script sets it.
 install_once() {
     local dir stamp
     mkdir -p "$1"
     dir=$(cd "$1" && pwd)
-    stamp=$(echo "$dir $server_python" && grep -v '^ *#' "$pins")
+    stamp=$(echo "$dir $server_python${also_pinned:+ $also_pinned}" && grep -v '^ *#' "$pins")
     exec 9<"$dir"
     flock 9
     if [ "$(cat "$dir/.installed" 2>/dev/null)" != "$stamp" ] || [ ! -x "$dir/$2" ]; then

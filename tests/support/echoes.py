@@ -4,11 +4,13 @@ import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 
-from resilient_infer import AsyncClient, Client
+from resilient_infer import AsyncClient, AsyncTransport, Client, Transport
 
 from .clients import Blocking
+from .httpx_clients import Bridge
 from .native_clients import background_loop
 from .plain import Plain
 from .servers import url
@@ -42,6 +44,31 @@ class Echo:
         return all(each.state != "up" or each.models_out for each in self.client.replicas())
 
 
+class HttpxEcho:
+    """The same over a plain httpx client, for KServe's V1 and V2 and for TorchServe."""
+
+    def __init__(self, client, protocol):
+        self.client, self.protocol = client, protocol
+
+    def post(self, model, number=0, **options):
+        if self.protocol == "v2-http":
+            tensor = {"name": "INPUT0", "shape": [1], "datatype": "INT64", "data": [number]}
+            parameters = {name: str(value) for name, value in options.items()}
+            return self.client.post(f"/v2/models/{model}/infer", json={"inputs": [tensor], "parameters": parameters})
+        if self.protocol == "kserve-v1":
+            return self.client.post(f"/v1/models/{model}:predict", json={"instances": [number], **options})
+        return self.client.post(f"/predictions/{model}", json={"echo": number, **options})
+
+    def __call__(self, model, **options):
+        number = next(_numbers)
+        got = self.post(model, number, tag=number, **options).raise_for_status().json()
+        if self.protocol == "v2-http":
+            outputs = {each["name"]: each["data"][0] for each in got["outputs"]}
+            got = {"echo": outputs["OUTPUT0"], "replica": outputs["REPLICA"]}
+        assert got.get("predictions", [got.get("echo")]) == [number], "wrong answer"
+        return got["replica"]
+
+
 class Callers(contextlib.ExitStack):
     """Makes clients and threads, and ends them."""
 
@@ -61,6 +88,16 @@ class Callers(contextlib.ExitStack):
                 self.callback(client.close)
                 made.append(Echo(client, protocol))
         return made
+
+    def over_httpx(self, replicas, protocols):
+        """Likewise, for those of the protocols that are HTTP."""
+        target = url(replicas, "http")
+        return [
+            HttpxEcho(self.enter_context(httpx.Client(transport=each, base_url="http://model", timeout=120)), protocol)
+            for protocol in protocols
+            if not protocol.endswith("grpc")
+            for each in (Transport(target), Bridge(AsyncTransport(target), self.run))
+        ]
 
     def plain(self, replica, protocol):
         return self.enter_context(Plain(protocol, replica.address_for(protocol)))

@@ -1,4 +1,4 @@
-"""Runs real KServe, MLServer and TorchServe on loopback. Their models are described in `servers/models`."""
+"""Runs real KServe, MLServer, TorchServe and llama.cpp on loopback. Their models are described in `servers/models`."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ class ModelServer:
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(("127.0.0.1", 0))
         self._ports = [reserved.getsockname()[1] for reserved in self._reserved]
-        self.http_address, self.address = (f"127.0.0.1:{port}" for port in self._ports[:2])
+        self.http_address, self.address = (f"127.0.0.1:{port}" for port in (self._ports * 2)[:2])
         self.folder.mkdir()
         self._events, self._output, self._gate = (self.folder / each for each in ("events", "output", "gate"))
         self._events.touch()
@@ -187,6 +187,27 @@ class TorchServe(ModelServer):
     def _manage(self, method, query=None):
         headers = {"Authorization": f"Bearer {self.key('management')}"} if "TOKEN_AUTH" in self._environment else {}
         return _direct.request(method, f"http://127.0.0.1:{self._ports[2]}/models/echo", params=query, headers=headers)
+
+
+class Llama(ModelServer):
+    """llama.cpp with a small model named "chat". It has one port, whose address is `http_address`."""
+
+    script = "llama"
+    port_count = 1
+
+    def _is_ready(self):
+        return _direct.get(f"http://{self.http_address}/health").is_success
+
+    def metric(self, name):
+        """Such as "requests_processing" or "prompt_tokens_total"."""
+        lines = _direct.get(f"http://{self.http_address}/metrics").text.splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"llamacpp:{name} "))
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
 
 def _is_alive(pid):

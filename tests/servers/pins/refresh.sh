@@ -10,7 +10,7 @@ compile() {
         "$1.in" --output-file "$1.txt" "${@:2}"
 }
 
-for server in kserve mlserver torchserve; do
+for server in kserve llama mlserver torchserve; do
     compile "$server" --python-version 3.11 --python-platform linux "$@"
 done
 # These share an environment with this package, on whichever Python runs the tests.
