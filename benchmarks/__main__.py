@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from . import batching, core_scale, cost, memory, overload, restart, results, scaling, tail
+from . import batching, core_scale, cost, memory, overload, restart, results, scaling, streams, tail
 from .bench import OUTPUT, ROOT, Bench
 
 # Each takes a `Bench` and yields results. Beside it, roughly how many seconds it needs on two idle cores.
@@ -41,15 +41,21 @@ ROWS = {
     "kserve-client": (cost.kserve_client, 30),
     "kserve-scaling": (scaling.kserve_scaling, 75),
     "restart": (restart.restart, 50),
+    "httpx-restart": (restart.over_httpx, 90),
+    "llm-faults": (streams.faults, 200),
+    "llm-healthy": (streams.healthy, 60),
+    "llm-affinity": (streams.affinity, 120),
+    "llm-cpu": (streams.cpu, 150),
     "core-scale": (core_scale.core_scale, 30),
 }
+PACKAGES = ("tritonclient", "grpcio", "httpx", "numpy", "openai")
 
 
 def setup():
     described = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True)
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("tritonclient", "grpcio", "httpx", "numpy"))
+    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     commit = described.stdout.strip() or "unknown"
     return f"Commit {commit}, on {os.cpu_count()} cores of {cpu}, with Python {platform.python_version()}, {packages}"
 

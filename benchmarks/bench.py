@@ -62,14 +62,15 @@ defaults
     retries 3
     option redispatch 1
     retry-on all-retryable-errors
-listen triton
-    bind fd@{listener} proto h2
+listen model
+    bind fd@{listener} {wire}
     balance leastconn
-    option httpchk GET /v2/health/ready
-    http-check send ver HTTP/1.1 hdr host triton
+    option httpchk GET {health}
+    http-check send ver HTTP/1.1 hdr host model
     default-server inter 500ms fastinter 100ms fall 2 rise 1
 """
-_SERVER = "    server {0.name} {0.address} proto h2 check port {0.http_port} check-proto h1\n"
+_GRPC_SERVER = "    server {0.name} {0.address} proto h2 check port {0.http_port} check-proto h1\n"
+_HTTP_SERVER = "    server {0.name} {0.http_address} check\n"
 
 
 @dataclass(frozen=True)
@@ -102,16 +103,17 @@ class Bench:
         return [replica.wait_ready() for replica in replicas]
 
     def servers(self, kind, names):
-        """KServe or TorchServe, not yet started."""
+        """KServe, TorchServe or llama.cpp, not yet started."""
         return self.stack.enter_context(servers.launched(kind, self.folder, names))
 
-    def haproxy(self, replicas):
-        """The address of a new HAProxy, which balances gRPC calls by `leastconn`."""
+    def haproxy(self, replicas, *, http=False, health="/v2/health/ready"):
+        """The address of a new HAProxy, which balances calls by `leastconn`. They are gRPC, unless `http`."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
             config = self.folder / f"haproxy-{port}.cfg"
-            listed = "".join(map(_SERVER.format, replicas))
-            config.write_text(_HAPROXY.format(listener=listener.fileno()) + listed)
+            listed = "".join(map((_HTTP_SERVER if http else _GRPC_SERVER).format, replicas))
+            wire = "" if http else "proto h2"
+            config.write_text(_HAPROXY.format(listener=listener.fileno(), wire=wire, health=health) + listed)
             command = [program("haproxy"), "-q", "-db", "-f", config]
             process = subprocess.Popen(command, pass_fds=[listener.fileno()], start_new_session=True)
             self.stack.callback(process.wait)

@@ -1,7 +1,15 @@
-"""Three Tritons get SIGTERM and start again, in turn, while their addresses stay listed."""
+"""Servers get SIGTERM and start again, in turn, while their addresses stay listed."""
 
 import signal
 import time
+from functools import partial
+
+import httpx
+
+from resilient_infer import Transport
+from tests.support import servers
+from tests.support.echoes import HttpxEcho
+from tests.support.load import Load
 
 from . import peers, plot
 from .bench import OUTPUT, ROOT, Model, executions
@@ -53,3 +61,35 @@ def restart(bench):
         beside="; ".join([f"{summary(OURS)}, {repeated} executed twice", *map(summary, list(calls)[1:])]),
         at_most=0,
     )
+
+
+def over_httpx(bench):
+    for kind, protocol, model, health in (
+        (servers.KServe, "kserve-v1", "async", "/v2/health/ready"),
+        (servers.TorchServe, "torchserve-http", "echo", "/ping"),
+    ):
+        with bench.part() as part:
+            replicas = servers.restore(part.servers(kind, "abc"))
+            clients = {
+                "ours": httpx.Client(transport=Transport(servers.url(replicas, "http")), base_url="http://model"),
+                "httpx behind HAProxy": httpx.Client(
+                    base_url=f"http://{part.haproxy(replicas, http=True, health=health)}", trust_env=False
+                ),
+            }
+            calls = {name: HttpxEcho(part.stack.enter_context(each), protocol) for name, each in clients.items()}
+            ours, theirs = (Load(partial(call, model, delay=0.02), 3, may_fail=True) for call in calls.values())
+            with ours, theirs:
+                for replica in replicas[: bench.size(3, 1)]:
+                    time.sleep(CALM)
+                    replica.restart()
+                time.sleep(CALM)
+            assert calls["ours"].post("nope").status_code == 404
+        yield Result(
+            f"httpx through a rolling restart of three {kind.__name__} replicas: failed calls",
+            [len(ours.failures)],
+            beside="; ".join(
+                f"{name} {len(load.failures)} of {len(load.answers) + len(load.failures):,}"
+                for name, load in zip(calls, (ours, theirs), strict=True)
+            ),
+            at_most=0,
+        )

@@ -1,38 +1,26 @@
 """Streams from real llama.cpp servers, through OpenAI's SDK, while their replicas are stopped."""
 
-import contextlib
 import json
 import signal
 import subprocess
 import sys
 import time
 from itertools import pairwise
-from types import SimpleNamespace
 
 import openai
 import pytest
 
-from resilient_infer import Policy
+from resilient_infer import Policy, openai as ours
 from resilient_infer._core import lateness
 from resilient_infer.events import Resent
-from resilient_infer.openai import AsyncOpenAI, OpenAI
 
-from ..support import servers
-from ..support.native_clients import background_loop
+from ..support import chats, servers
+from ..support.chats import ENDLESS, GREEDY, TRIP, at_work, interrupted, is_trip, summary
 from ..support.servers import Llama
 from ..support.waiting import wait_until
 
-pytestmark = pytest.mark.servers
-
-STORY = [{"role": "user", "content": "Tell a story"}]
-GREEDY = {"model": "chat", "temperature": 0, "max_tokens": 16}
-STREAM = {"stream": True, "stream_options": {"include_usage": True}}
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris", "Rome"]}, "days": {"enum": [1, 2]}, "by": {"enum": ["train", "air"]}},
-    "required": ["city", "days", "by"],
-    "additionalProperties": False,
-}
+# The SDK has deprecated completions, which the servers still have.
+pytestmark = [pytest.mark.servers, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 @pytest.fixture(scope="module")
@@ -50,85 +38,15 @@ def url(replicas):
     return servers.url(replicas, "http") + "/v1"
 
 
-class Caller:
-    """A stream of either client as a blocking iterator."""
-
-    def __init__(self, llm, run=None):
-        self.llm, self._run = llm, run
-
-    def stream(self, route="chat", **options):
-        api, prompt = {
-            "chat": (self.llm.chat.completions, {"messages": STORY}),
-            "completions": (self.llm.completions, {"prompt": "Once upon a time"}),
-        }[route]
-        chunks = api.create(**prompt | GREEDY | STREAM | options)
-        return self._closing(chunks) if self._run is None else self._blocking(self._run(chunks))
-
-    def _closing(self, chunks):
-        with chunks:
-            yield from chunks
-
-    def _blocking(self, chunks):
-        async def step():
-            return await anext(chunks, None)
-
-        try:
-            while (chunk := self._run(step())) is not None:
-                yield chunk
-        finally:
-            self._run(chunks.close())
-
-
-@contextlib.contextmanager
 def calling(kind, replicas, **options):
-    if kind == "sync":
-        with OpenAI(base_url=url(replicas), api_key="none", **options) as llm:
-            yield Caller(llm)
-        return
-    with background_loop() as run:
-        llm = AsyncOpenAI(base_url=url(replicas), api_key="none", **options)
-        try:
-            yield Caller(llm, run)
-        finally:
-            run(llm.close())
-
-
-def summary(chunks):
-    choices = [choice for chunk in chunks for choice in chunk.choices]
-    usages = [each.usage for each in chunks if each.usage]
-    return SimpleNamespace(
-        text="".join((each.delta.content or "") if hasattr(each, "delta") else each.text for each in choices),
-        ids=len({each.id for each in chunks}),
-        reasons=[each.finish_reason for each in choices if each.finish_reason],
-        usage=[(each.prompt_tokens, each.completion_tokens, each.total_tokens) for each in usages],
-    )
-
-
-def at_work(replicas):
-    [replica] = wait_until(lambda: [each for each in replicas if each.metric("requests_processing")], "one generates")
-    return replica
-
-
-def interrupted(chunks, replicas, how=signal.SIGKILL):
-    """The summary of a stream whose replica gets the signal after its first token, and its longest pause."""
-    got, times = [next(chunks), next(chunks)], []
-    victim = at_work(replicas)
-    victim.process.send_signal(how)
-    try:
-        times.append(time.monotonic())
-        for chunk in chunks:
-            got.append(chunk)
-            times.append(time.monotonic())
-    finally:
-        victim.thaw() if how == signal.SIGSTOP else victim.kill()
-    return summary(got), max(later - earlier for earlier, later in pairwise(times))
+    return chats.calling(ours, kind, url(replicas), **options)
 
 
 @pytest.fixture(scope="module")
 def unbroken(_llamas):
     """From the official class."""
-    with openai.OpenAI(base_url=f"http://{url(servers.restore(_llamas)[:1])}", api_key="none") as llm:
-        return {route: summary(list(Caller(llm).stream(route))) for route in ("chat", "completions")}
+    with chats.calling(openai, "sync", f"http://{url(servers.restore(_llamas)[:1])}") as caller:
+        return {route: summary(list(caller.stream(route))) for route in ("chat", "completions")}
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=lambda each: each.name)
@@ -147,21 +65,19 @@ def test_a_stream_is_whole_whatever_stops_its_replica(llamas, unbroken, events, 
 
 def test_a_sampled_stream_is_continued_within_its_limit(llamas):
     with calling("sync", llamas) as caller:
-        got, _ = interrupted(caller.stream(temperature=1, extra_body={"ignore_eos": True}), llamas)
+        got, _ = interrupted(caller.stream(temperature=1, **ENDLESS), llamas, signal.SIGKILL)
     assert (got.ids, got.reasons, got.usage[0][1]) == (1, ["length"], GREEDY["max_tokens"])
 
 
 @pytest.mark.parametrize("temperature", [0, 2])
 def test_a_schema_is_completed_validly_or_raises(llamas, temperature):
-    form = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
     with calling("sync", llamas) as caller:
         try:
-            got, _ = interrupted(caller.stream(response_format=form, max_tokens=200, temperature=temperature), llamas)
+            got, _ = interrupted(caller.stream(temperature=temperature, **TRIP), llamas, signal.SIGKILL)
         except openai.APIConnectionError as error:
             assert temperature and "had been delivered" in str(error)
         else:
-            trip = json.loads(got.text)
-            assert all(trip[name] in each["enum"] for name, each in SCHEMA["properties"].items())
+            assert is_trip(json.loads(got.text))
 
 
 def test_a_server_that_would_start_a_new_answer_is_given_a_replay(launch, unbroken):
@@ -169,15 +85,13 @@ def test_a_server_that_would_start_a_new_answer_is_given_a_replay(launch, unbrok
         launch(Llama, "ab", ["--no-prefill-assistant"]) as replicas,
         calling("sync", servers.restore(replicas)) as caller,
     ):
-        assert interrupted(caller.stream(), replicas)[0] == unbroken["chat"]
+        assert interrupted(caller.stream(), replicas, signal.SIGKILL)[0] == unbroken["chat"]
 
 
 def test_a_long_prefill_and_a_slow_reader_break_nothing(llamas, events, record_property):
     with calling("sync", llamas) as caller:
         began = time.monotonic()
-        chunks = caller.stream(
-            "completions", prompt="One more line. " * 150, max_tokens=24, extra_body={"ignore_eos": True}
-        )
+        chunks = caller.stream("completions", prompt="One more line. " * 150, max_tokens=24, **ENDLESS)
         got = [next(chunks)]
         record_property("prefill", time.monotonic() - began)
         time.sleep(lateness.GAP_LEAST + 1)  # this is the slow reader
@@ -188,7 +102,7 @@ def test_a_long_prefill_and_a_slow_reader_break_nothing(llamas, events, record_p
 @pytest.mark.parametrize("kind", ["sync", "asyncio"])
 def test_closing_a_stream_stops_generation(llamas, kind):
     with calling(kind, llamas) as caller:
-        next(chunks := caller.stream(max_tokens=1900, extra_body={"ignore_eos": True}))
+        next(chunks := caller.stream(max_tokens=1900, **ENDLESS))
         replica = at_work(llamas)
         decoded = replica.metric("n_decode_total")
         chunks.close()

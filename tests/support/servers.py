@@ -203,11 +203,14 @@ class Llama(ModelServer):
         lines = _direct.get(f"http://{self.http_address}/metrics").text.splitlines()
         return next(float(line.split()[1]) for line in lines if line.startswith(f"llamacpp:{name} "))
 
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
+    @contextlib.contextmanager
+    def signalled(self, how):
+        """Afterwards it has thawed, or else gone."""
+        self.process.send_signal(how)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT) if how == signal.SIGSTOP else self.kill()
 
 
 def _is_alive(pid):
