@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import openai
 import pytest
@@ -115,6 +116,11 @@ def test_calls_wait_for_a_server_that_is_still_loading(llamas, unbroken):
     llamas[0].start()
     with calling("sync", llamas[:1], policy=Policy(max_wait=120)) as caller:
         assert summary(list(caller.stream())) == unbroken["chat"]
+
+
+def test_the_example_prints_a_story(llamas):
+    example = Path(__file__).parents[2] / "examples" / "openai_sdk.py"
+    assert subprocess.check_output([sys.executable, example, url(llamas), "chat"], text=True).strip()
 
 
 TURN = """

@@ -169,6 +169,15 @@ def test_kserve_can_be_imported_after_the_native_client(python, kserve):
     assert program.communicate()[0].split() == ["[7]", "[7]", "True"]
 
 
+def test_kserves_own_client_is_answered_over_our_transport_while_a_replica_is_down(python, kserve):
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        target = f"127.0.0.1:{down.getsockname()[1]},{kserve.http_address}"
+        example = EXAMPLE.with_name("rest_client.py")
+        program = python(ON_LOOPBACK, example, target, "async", stdout=subprocess.PIPE, text=True)
+        assert program.communicate()[0].split() == [f"[{number}]" for number in range(10)]
+
+
 def test_the_transformer_example_imports_kserve_first_and_answers_while_a_predictor_is_down(python, kserve):
     with socket.socket() as reserved, socket.socket() as down, httpx.Client(trust_env=False, timeout=60) as http:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
