@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import _grpc, _http
+from ._language import LanguageModel, LanguageModels
 from ._port import HOST, Network, Port, relay_to
 from ._server import FAILURES, Counts, Failure, Model, Process
 
@@ -19,9 +20,16 @@ def _echo(inputs: Any) -> Any:
 class FakeReplica:
     """One fake Triton. It keeps its address through every fault. `Fleet` makes these."""
 
-    def __init__(self, network: Network, models: Mapping[str, Model], latency: float, version: str) -> None:
+    def __init__(
+        self,
+        network: Network,
+        models: Mapping[str, Model],
+        latency: float,
+        version: str,
+        language_models: LanguageModels | None = None,
+    ) -> None:
         self._network = network
-        self._settings = (models, latency, version)
+        self._settings = (models, latency, version, language_models or LanguageModels({}))
         self._counts = Counts()
         self._ports = (Port(), Port())  # gRPC, HTTP
         self._server: Any = None
@@ -89,11 +97,14 @@ class FakeReplica:
         self._set_frozen(True)
 
     def slow(self, seconds: float) -> None:
-        """Make each inference take this long, until `recover`."""
+        """Make each inference, or each token, take this long, until `recover`."""
         self._running().latency = _seconds("seconds", seconds)
 
     def fail(self, failure: Failure = "model error", *, times: int | None = None) -> None:
-        """Fail inferences, the next `times` or all until `recover`, while health methods still say ready."""
+        """Fail inferences, the next `times` or all until `recover`, while health methods still say ready.
+
+        An answer that is being generated fails at its next token, except by "queue full".
+        """
         if failure not in FAILURES:
             raise ValueError(f"failure must be one of {', '.join(map(repr, FAILURES))}, not {failure!r}")
         if times is not None and (not isinstance(times, int) or times < 0):
@@ -128,6 +139,10 @@ class Fleet:
     `models` maps names to functions from a dict of arrays to a dict of arrays. By default there is
     one, "echo", which returns its inputs. Each inference takes `latency` seconds, and they do not queue.
     `version` is the Triton release that the replicas claim to be.
+
+    `language_models` are served over OpenAI's protocol, at `http_url + "/v1"`. Each is a function from the prompt,
+    which in a chat is the user's last message, to the answer's text, or a generator of that text in pieces.
+    A token is a word, and takes `latency` seconds.
     """
 
     def __init__(
@@ -135,18 +150,21 @@ class Fleet:
         replicas: int = 3,
         *,
         models: Mapping[str, Model] | None = None,
+        language_models: Mapping[str, LanguageModel] | None = None,
         latency: float = 0.0,
         version: str = "2.51.0",
     ) -> None:
         if not isinstance(replicas, int) or replicas < 1:
             raise ValueError(f"replicas must be a whole number of at least 1, not {replicas!r}")
         models = {"echo": _echo} if models is None else dict(models)
-        for name, model in models.items():
+        language_models = dict(language_models or {})
+        for name, model in (*models.items(), *language_models.items()):
             if not callable(model):
                 raise TypeError(f"the model {name!r} must be a function, not {model!r}")
         latency = _seconds("latency", latency)
         self._network: Network | None = Network()
-        self._replicas = [FakeReplica(self._network, models, latency, version) for _ in range(replicas)]
+        shared = LanguageModels(language_models)
+        self._replicas = [FakeReplica(self._network, models, latency, version, shared) for _ in range(replicas)]
 
     @property
     def url(self) -> str:

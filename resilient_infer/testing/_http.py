@@ -1,4 +1,4 @@
-"""Serves a fake process over Triton's HTTP protocol."""
+"""Serves a fake process over Triton's HTTP protocol, and passes on the requests that are OpenAI's."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import numpy as np
 from tritonclient import utils
 
 from .._threads import elastic_pool
+from . import _openai
 from ._port import Handler
 from ._server import Job, Process, Refusal, decode_tensor, encode_tensor
 
@@ -48,6 +49,9 @@ async def _serve(process: Process, client: socket.socket, thawed: asyncio.Event)
         return
     while (request := await _read(client, received)) is not None:
         await thawed.wait()
+        if process.language_models.names and request.path in _openai.PATHS:
+            await _openai.Exchange(process, client, thawed).serve(request.path, request.body)
+            continue
         answered: Future[_Response] = Future()
         answered.set_running_or_notify_cancel()
         elastic_pool.run(partial(_answer_into, answered, process, request))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from tritonclient import utils
+
+from ._language import LanguageModels
 
 Tensors = Mapping[str, "np.ndarray[Any, Any]"]
 Model = Callable[[Tensors], Tensors]
@@ -47,7 +50,10 @@ class Counts:
 
 
 class Process:
-    def __init__(self, models: Mapping[str, Model], latency: float, version: str, counts: Counts) -> None:
+    def __init__(
+        self, models: Mapping[str, Model], latency: float, version: str, language_models: LanguageModels, counts: Counts
+    ) -> None:
+        self.language_models = language_models
         self.models, self.latency, self.version = models, latency, version
         self.draining = False
         self.exiting = False
@@ -90,19 +96,15 @@ class Process:
     def infer(self, job: Job, cancelled: threading.Event | None) -> Tensors:
         """Over HTTP there is no `cancelled`, since Triton does not notice a disconnect."""
         name, request_id = job.model, job.id or "<id_unknown>"
-        with self.changed:
-            model = self.require_model(name, job.version, over_http=cancelled is None)
-            latency, failure = self.latency, self._next_failure()
-            self._counts.executions += failure != "queue full"
-            self.running += 1
-            self.changed.notify_all()
-        try:
+        with contextlib.ExitStack() as stack:
+            with self.changed:  # so that `stop` either refuses the request or waits for it
+                model = self.require_model(name, job.version, over_http=cancelled is None)
+                latency, failure = self.latency, stack.enter_context(self.execution())
             if failure is not None:
                 status, text = FAILURES[failure]
                 raise Refusal(status, text.format(model=name, request_id=request_id))
             if (cancelled or self.killed).wait(latency):
-                with self.changed:
-                    self._counts.cancellations += not self.killed.is_set()
+                self.count_cancellation()
                 raise Refusal("CANCELLED", "cancelled")
             outputs = _run(name, model, job.inputs)
             for wanted in job.outputs:
@@ -110,10 +112,30 @@ class Process:
                     unexpected = f"unexpected inference output '{wanted}' for model '{name}'"
                     raise Refusal("INVALID_ARGUMENT", f"[request id: {request_id}] {unexpected}")
             return {wanted: outputs[wanted] for wanted in job.outputs or outputs}
+
+    @contextlib.contextmanager
+    def execution(self) -> Iterator[Failure | None]:
+        """Counts a request as running, and gives the failure that it is to meet."""
+        with self.changed:
+            failure = self._next_failure()
+            self._counts.executions += failure != "queue full"
+            self.running += 1
+            self.changed.notify_all()
+        try:
+            yield failure
         finally:
             with self.changed:
                 self.running -= 1
                 self.changed.notify_all()
+
+    def failure_while_running(self) -> Failure | None:
+        """A full queue does not touch a request that has left it."""
+        with self.changed:
+            return None if self._failure == "queue full" else self._next_failure()
+
+    def count_cancellation(self) -> None:
+        with self.changed:
+            self._counts.cancellations += not self.killed.is_set()
 
     def _next_failure(self) -> Failure | None:
         if self._failures_left is not None:
