@@ -55,8 +55,8 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="check this model, in place of the server as a whole")
     add(
         "--protocol",
-        help="v2-grpc (the default), v2-http (the default for http:// and https://), kserve-v1, torchserve-grpc "
-        "or torchserve-http",
+        help="v2-grpc (the default), v2-http (the default for http:// and https://), kserve-v1, torchserve-grpc, "
+        "torchserve-http or openai (which is also recognised without this)",
     )
     add("--watch", action="store_true", help="keep checking, and report each change")
     add("--json", action="store_true", help="print each report as one line of JSON")

@@ -152,3 +152,13 @@ def test_turns_from_new_processes_find_their_prefix_and_conversations_spread(lla
         for number in range(4, 18):
             caller.llm.chat.completions.create(**GREEDY | {"messages": conversation(number), "max_tokens": 1})
     assert sum(each.metric("n_decode_total") > before[each] for each in llamas) >= 2
+
+
+def test_the_doctor_recognises_it_and_generates_nothing(llamas, capsys):
+    from resilient_infer import cli
+
+    decoded = [each.metric("n_decode_total") for each in llamas]
+    assert cli.main(["doctor", url(llamas), "--model", "chat", "--json", "--timeout", "20"]) == 0
+    found = [(each["server"], each["cut_streams"]) for each in json.loads(capsys.readouterr().out)["replicas"]]
+    assert found == [("llama.cpp", {"chat": "continued", "completions": "continued"})] * len(llamas)
+    assert [each.metric("n_decode_total") for each in llamas] == decoded

@@ -12,33 +12,46 @@ from ..._native.http_options import HttpOptions
 from ..._native.sessions import open_session
 from ..._native.tls import Tls
 from ...discovery._target import parse_url
-from . import report, survey
+from . import choice, report
 from .advice import advise
-from .exam import Exam
+from .exam import ALL_PROTOCOLS, OPENAI, Exam
+from .native_exam import NativeExam
+from .openai_exam import OpenAiExam, open_openai
 
 WATCH_EVERY = 2.0
 
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    try:
-        exam = _prepare(options)
-    except (ValueError, TypeError, OSError) as error:
-        parser.error(str(error))
+    with contextlib.ExitStack() as stack:
+        exams = []
+        try:
+            for protocol in [options.protocol] if options.protocol else choice.likely_protocols(options.target.strip()):
+                exams.append(_prepare(options, protocol))
+                stack.callback(exams[-1].session.close)
+        except (ValueError, TypeError, OSError) as error:
+            parser.error(str(error))
+        return _report(options, exams)
+
+
+def _report(options: argparse.Namespace, exams: list[Exam]) -> int:
     shown = None
-    with contextlib.closing(exam.session):
-        while True:
-            findings = survey.take(exam)
-            document = report.document(exam, findings, advise(exam, findings))
-            if (essence := report.essence(document)) != shown:
-                shown = essence
-                heading = f"--- {document['time']}\n" * options.watch
-                print(json.dumps(document) if options.json else heading + report.text(document), flush=True)
-            if not options.watch:
-                return report.EXIT_STATUSES[document["status"]]
-            time.sleep(WATCH_EVERY)
+    while True:
+        exam, findings = choice.survey_in_turn(exams)
+        if exam is not exams[0]:
+            exams = [exam]
+        document = report.document(exam, findings, advise(exam, findings))
+        if (essence := report.essence(document)) != shown:
+            shown = essence
+            heading = f"--- {document['time']}\n" * options.watch
+            print(json.dumps(document) if options.json else heading + report.text(document), flush=True)
+        if not options.watch:
+            return report.EXIT_STATUSES[document["status"]]
+        time.sleep(WATCH_EVERY)
 
 
-def _prepare(options: argparse.Namespace) -> Exam:
+def _prepare(options: argparse.Namespace, protocol: str) -> Exam:
+    if protocol not in ALL_PROTOCOLS:
+        raise ValueError(f"protocol must be one of {', '.join(map(repr, ALL_PROTOCOLS))}, not {protocol!r}")
     if not 0 < options.timeout <= 3600:
         raise ValueError("--timeout must be above 0 and at most 3600 seconds")
     if options.model == "":
@@ -50,9 +63,11 @@ def _prepare(options: argparse.Namespace) -> Exam:
         raise ValueError("--header must look like 'name: value'")
     headers = checked({name.strip(): value.strip() for name, _, value in pairs})
     target = options.target.strip()
-    protocol = options.protocol or ("v2-http" if target.lower().startswith(("http://", "https://")) else "v2-grpc")
     given = Tls(ca=options.ca, certificate=options.cert, key=options.key, server_name=options.server_name)
     uses_tls = options.tls or given != Tls() or parse_url(target, http=not protocol.endswith("grpc")).tls
     tls = given if uses_tls else None
+    if protocol == OPENAI:
+        session, base_url = open_openai(target, tls)
+        return OpenAiExam(session, protocol, tls, headers, options.model or "", options.timeout, base_url)
     session, codec = open_session(target, protocol, None, tls or False, None, None, HttpOptions())
-    return Exam(session, codec, tls, headers, options.model or "", options.timeout)
+    return NativeExam(session, protocol, tls, headers, options.model or "", options.timeout, codec)

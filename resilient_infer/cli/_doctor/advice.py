@@ -4,52 +4,42 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 from ..._core.one_address import Front
 from ..._protocols import triton
-from .exam import UNROUTED, Exam, Result
+from . import openai_advice
+from .exam import OPENAI, UNAUTHORIZED, UNROUTED, Exam, Result
 from .port import Port
 from .survey import Findings
+from .terms import EXAMPLES, Advice, problem, some
 
-EXAMPLES = 3
-
-_UNAUTHORIZED = ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED")
 _WRONG_NAME = r"Hostname Verification|not in peer cert|[Hh]ostname mismatch|IP address mismatch"
 _OUR_CERTIFICATE = r"_ALERT_|the server refused the TLS connection|client certificate|SSL certificate"
-
-
-class Advice(NamedTuple):
-    level: Literal["problem", "note"]
-    code: str
-    text: str
-    replicas: tuple[str, ...] = ()
 
 
 def advise(exam: Exam, findings: Findings) -> list[Advice]:
     """Replicas that need the same advice share it."""
     shared: dict[Advice, list[str]] = {}
     for replica in findings.listed:
-        for advice in (*_on_failure(exam, replica), *_on_cancelling(exam, replica)):
+        for advice in (
+            *_on_failure(exam, replica),
+            *_on_cancelling(exam, replica),
+            *openai_advice.on_replica(exam, replica),
+        ):
             shared.setdefault(advice, []).append(replica.address)
     found = [advice._replace(replicas=tuple(addresses)) for advice, addresses in shared.items()]
-    found += [*_on_target(exam, findings), *_on_versions(findings.listed)]
+    found += [
+        *_on_target(exam, findings),
+        *_on_versions(findings.listed),
+        *openai_advice.on_fleet(exam, findings.listed),
+    ]
     return sorted(found, key=lambda advice: advice.level != "problem")
-
-
-def some(names: list[str] | tuple[str, ...]) -> str:
-    more = len(names) - EXAMPLES
-    return ", ".join(names[:EXAMPLES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _problem(code: str, text: str) -> Advice:
-    return Advice("problem", code, text)
 
 
 def _on_target(exam: Exam, findings: Findings) -> Iterator[Advice]:
     target, listed = exam.session.runtime.target, findings.listed
     if findings.lookup_problem or not listed:
-        yield _problem(
+        yield problem(
             "lookup", f"The target gives no usable list of replicas: {findings.lookup_problem or 'it is empty'}"
         )
     is_heard = any(each.round_trip is not None for each in listed)
@@ -74,23 +64,25 @@ def _on_failure(exam: Exam, replica: Result) -> Iterator[Advice]:
     if mismatches := list(_on_port(exam, replica.port or Port())):
         yield from mismatches
     else:
-        yield _on_tls(exam, replica) or _on_state(exam, replica)
+        yield _on_tls(exam, replica) or openai_advice.on_state(exam, replica) or _on_state(exam, replica)
 
 
 def _on_port(exam: Exam, port: Port) -> Iterator[Advice]:
     family = "torchserve" if exam.protocol.startswith("torchserve") else "v2"
     if port.has_tls and exam.tls is None:
-        yield _problem("tls-needed", "The port expects TLS. Add --tls or --ca here, and turn TLS on in the client.")
+        yield problem("tls-needed", "The port expects TLS. Add --tls or --ca here, and turn TLS on in the client.")
     if port.is_plain and exam.tls is not None:
-        yield _problem("tls-unexpected", "The port does not speak TLS. Turn TLS off, or use the port that has it.")
-    if port.speaks_grpc and not port.speaks_http and not exam.is_grpc:
-        yield _problem(
+        yield problem("tls-unexpected", "The port does not speak TLS. Turn TLS off, or use the port that has it.")
+    if port.speaks_grpc and not port.speaks_http and exam.protocol == OPENAI:
+        yield problem("grpc-port", "This is a gRPC port. OpenAI's protocol is served over HTTP, on another port.")
+    elif port.speaks_grpc and not port.speaks_http and not exam.is_grpc:
+        yield problem(
             "grpc-port",
             f"This is a gRPC port, used as HTTP. Use a gRPC client (--protocol {family}-grpc), or the HTTP port, "
             "which by default is 8000 for Triton and 8080 for KServe, MLServer and TorchServe.",
         )
     if port.speaks_http and not port.speaks_grpc and exam.is_grpc:
-        yield _problem(
+        yield problem(
             "http-port",
             f"This is an HTTP port, used as gRPC. Use an HTTP client (--protocol {family}-http), or the gRPC port, "
             "which by default is 8001 for Triton, 8081 for KServe and MLServer, and 7070 for TorchServe.",
@@ -102,41 +94,41 @@ def _on_tls(exam: Exam, replica: Result) -> Advice | None:
         return None
     if re.search(_WRONG_NAME, replica.error):
         text = "The server's certificate is for another name. Use that name in the target, or give it as --server-name."
-        return _problem("tls-name", text)
+        return problem("tls-name", text)
     if "CERTIFICATE_VERIFY_FAILED" in replica.error:
         text = "The server's certificate is not trusted, or has expired. Name the authority that signed it with --ca."
-        return _problem("tls-untrusted", text)
+        return problem("tls-untrusted", text)
     if re.search(_OUR_CERTIFICATE, replica.error):
         text = "The server refuses us. It most likely wants a client certificate that it trusts: --cert and --key."
-        return _problem("tls-client", text)
+        return problem("tls-client", text)
     return None
 
 
 def _on_state(exam: Exam, replica: Result) -> Advice:
     if replica.state == "not checked":
-        return _problem("not-checked", "There was no time left to check these. Raise --timeout.")
+        return problem("not-checked", "There was no time left to check these. Raise --timeout.")
     if replica.state == "not ready" and replica.models == {} and exam.model:
         text = f"The model {exam.model!r} is not ready: it is loading, has failed to load, or has another name."
-        return _problem("model-not-ready", text)
+        return problem("model-not-ready", text)
     if replica.state == "not ready":
-        return _problem("not-ready", "The server is not ready: it is starting or stopping, or a model is not loaded.")
+        return problem("not-ready", "The server is not ready: it is starting or stopping, or a model is not loaded.")
     if replica.other_protocol:
         text = f"The server does not speak {exam.protocol}. Use --protocol {replica.other_protocol}."
-        return _problem("wrong-protocol", text)
-    if replica.status in _UNAUTHORIZED or "Token Authorization failed" in replica.error:
-        return _problem(
+        return problem("wrong-protocol", text)
+    if replica.status in UNAUTHORIZED or "Token Authorization failed" in replica.error:
+        return problem(
             "unauthorized", "The server refuses the credentials. Give them as --header 'authorization: ...'."
         )
     if replica.status in UNROUTED:
         text = "Something answers, but not as a model server. Check the port, the base path and any proxy's routes."
-        return _problem("not-a-model-server", text)
+        return problem("not-a-model-server", text)
     if replica.port is not None and not replica.port.is_open:
         text = "No connection can be made. Check that the server runs, the port, and any firewall or network policy."
-        return _problem("unreachable", text)
+        return problem("unreachable", text)
     if replica.state == "no answer" or replica.port == Port(is_open=True):
         text = "It takes connections and does not answer. It is frozen or busy, or a proxy with no server behind it."
-        return _problem("no-answer", text)
-    return _problem("error", "Its health check fails with the error shown.")
+        return problem("no-answer", text)
+    return problem("error", "Its health check fails with the error shown.")
 
 
 def _on_cancelling(exam: Exam, replica: Result) -> Iterator[Advice]:
@@ -161,10 +153,11 @@ def _on_versions(replicas: list[Result]) -> Iterator[Advice]:
     for name in differing[:EXAMPLES]:
         groups = "; ".join(f"{versions or 'no version'} on {some(where)}" for versions, where in holders[name].items())
         text = f"Replicas have different versions of {name!r}: {groups}."
-        yield _problem("model-versions", f"{text} A call that names no version may be answered by any of them.")
+        yield problem("model-versions", f"{text} A call that names no version may be answered by any of them.")
     if differing[EXAMPLES:]:
-        yield _problem("model-versions", f"Versions also differ for {some(differing[EXAMPLES:])}.")
+        yield problem("model-versions", f"Versions also differ for {some(differing[EXAMPLES:])}.")
     ready = {each.address for each in replicas if each.state == "ready"} & telling.keys()
-    if partial := [name for name, groups in holders.items() if ready.difference(*groups.values())]:
+    partial = [name for name, groups in holders.items() if ready.difference(*groups.values())]
+    if partial and not any(each.takes_any_name for each in replicas):  # or else calls do not find them
         text = f"Only some replicas have {some(partial)}. Calls find those that do, which take all of that load."
         yield Advice("note", "models-differ", text)

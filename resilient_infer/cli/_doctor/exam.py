@@ -1,23 +1,20 @@
-"""The questions put to one replica."""
+"""The questions put to one replica, as far as all protocols share them."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Literal
+from typing import Literal
 
-from ..._codec.errors import Malformed
 from ..._core.terms import CallSpec, Kind, Question, Route
-from ..._native.codec import Codec, Encoded
 from ..._native.tls import Tls
-from ..._native.v2_grpc_messages import parse
-from ..._protocols import messages
 from ..._protocols.base import ServerProtocol
 from ..._protocols.http_status import error_text, json_object
 from ..._protocols.native import PROTOCOLS
-from ..._protocols.v2 import V2Http, name_and_version
+from ..._protocols.openai import MODELS_PATH, OpenAi
 from ..._records import Outcome
 from ..._runtime.request import time_until
 from ..._runtime.session import Session
@@ -26,12 +23,19 @@ from ..._transport.http_terms import HttpMessage, is_web_page
 from ..._transport.tls import name_of
 from .port import Port, inspect_port
 
-State = Literal["ready", "not ready", "unreachable", "no answer", "error", "leaving", "not checked"]
+State = Literal["ready", "not ready", "unreachable", "needs a key", "no answer", "error", "leaving", "not checked"]
 
 _STATES: dict[Outcome, State] = {Outcome.NOT_SENT: "unreachable", Outcome.DEADLINE: "no answer"}
 # The status shown for a 200 that is a web page, as from a gateway's sign-in or a site that serves every path.
 WEB_PAGE = "web page"
-UNROUTED = ("404", "405", "UNIMPLEMENTED", WEB_PAGE)
+# The status shown for a 200 from /v1/models in the form of the other protocol that has that route.
+OTHER_FORM = "other form"
+UNROUTED = ("404", "405", "UNIMPLEMENTED", WEB_PAGE, OTHER_FORM)
+UNAUTHORIZED = ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED")
+
+OPENAI = "openai"
+ALL_PROTOCOLS: dict[str, Callable[[], ServerProtocol]] = {**PROTOCOLS, OPENAI: OpenAi}
+KSERVE_PREFIX = "openai"  # of the paths at which KServe speaks OpenAI's protocol
 
 
 @dataclass
@@ -48,20 +52,20 @@ class Result:
     status: str = ""  # of the reply that was the error
     port: Port | None = None
     other_protocol: str = ""  # one that the replica answers, if it does not know ours
+    speaks_openai: bool = False  # even if only to refuse us
+    has_openai_below: bool = False  # at KServe's prefix
+    takes_any_name: bool = False  # for its one model
+    cut_streams: dict[str, str] | None = None  # "continued" or "replayed", for "chat" and "completions"
 
 
 @dataclass
-class Exam:
+class Exam(ABC):
     session: Session
-    codec: Codec
+    protocol: str
     tls: Tls | None
     headers: Headers = field(repr=False)
     model: str
     timeout: float
-
-    @property
-    def protocol(self) -> str:
-        return self.codec.name
 
     @property
     def is_grpc(self) -> bool:
@@ -69,48 +73,44 @@ class Exam:
 
     @property
     def can_ask_about_model(self) -> bool:
-        try:
-            self.codec.check_readiness(self.model)
-        except NotImplementedError:
-            return False
         return True
+
+    @abstractmethod
+    def _visit(self, connection: Connection, result: Result) -> None: ...
 
     def examine(self, address: str) -> Result:
         """Takes the timeout at most, and as long again to look into a failure."""
         runtime, result = self.session.runtime, Result(address, "error")
         try:
             with contextlib.closing(runtime.transport.connect(Route(address))) as connection:
-                _Visit(self, connection, result).run()
+                self._visit(connection, result)
         except Exception as error:
             result.state, result.error = "error", f"{type(error).__name__}: {error}"
-        if result.round_trip is None and not result.other_protocol and result.status != WEB_PAGE:
+        if result.round_trip is None and not result.other_protocol and result.status not in (WEB_PAGE, OTHER_FORM):
             name = (self.tls and self.tls.server_name) or name_of(runtime.target.authority or address)
             result.port = inspect_port(address, name, self.timeout)
         return result
 
 
-class _Visit:
+class Visit:
     def __init__(self, exam: Exam, connection: Connection, result: Result) -> None:
         self._exam, self._connection, self._result = exam, connection, result
         self._protocol = exam.session.runtime.protocol
         self._deadline = monotonic() + exam.timeout
 
-    def run(self) -> None:
-        exam, result = self._exam, self._result
+    def _greet(self) -> bool:
+        """Asks about the server as a whole. True if it answers in our protocol."""
+        result = self._result
         if not self._check(""):
             if result.status in UNROUTED:
                 result.other_protocol = self._other_protocol()
-            return
+            return False
         # Time a second question, since the first also had to connect.
         started = monotonic()
         if not self._check(""):
-            return
+            return False
         result.round_trip = monotonic() - started
-        self._identify()
-        if not exam.model:
-            result.models = self._all_models()
-        elif exam.can_ask_about_model and self._check(exam.model):
-            result.models = {exam.model: self._versions()} if result.state == "ready" else {}
+        return True
 
     def _ask(self, message: object) -> Reply:
         return self._connection.call(message, self._exam.headers, time_until(self._deadline))
@@ -120,75 +120,42 @@ class _Visit:
         reply = self._ask(message)
         if reply.status == "OK" and is_web_page(reply.body):
             return "error", Reply(WEB_PAGE, message="the reply is a web page")
+        if self._is_in_other_form(protocol, message, reply):
+            return "error", Reply(OTHER_FORM, message="its list of models is in the form of another protocol")
         verdict = protocol.classify(CallSpec(Kind.CHECK, model), message, reply)
         if verdict.outcome is Outcome.SUCCESS:
             return "ready", reply
         is_no = verdict.outcome is Outcome.NOT_READY or (model and reply.status in ("404", "NOT_FOUND"))
         return "not ready" if is_no else _STATES.get(verdict.outcome, "error"), reply
 
+    def _is_in_other_form(self, protocol: ServerProtocol, message: object, reply: Reply) -> bool:
+        is_listing = isinstance(message, HttpMessage) and message.path == MODELS_PATH and reply.status == "OK"
+        return is_listing and is_model_list(reply) != isinstance(protocol, OpenAi)
+
     def _check(self, model: str) -> bool:
         """Asks whether it is ready. True if it gave an answer, be that yes or no."""
         result = self._result
         result.state, reply = self._readiness(self._protocol, model)
+        result.speaks_openai = is_model_list(reply) or is_openai_error(reply)
         if result.state in ("ready", "not ready"):
             return True
         result.status, result.error = reply.status, error_text(reply)
         return False
 
     def _other_protocol(self) -> str:
-        alike = (name for name in PROTOCOLS if name.endswith("grpc") == self._exam.is_grpc)
-        return next((name for name in alike if self._readiness(PROTOCOLS[name](), "")[0] == "ready"), "")
+        alike = (name for name in ALL_PROTOCOLS if name.endswith("grpc") == self._exam.is_grpc)
+        return next((name for name in alike if self._readiness(ALL_PROTOCOLS[name](), "")[0] == "ready"), "")
 
-    def _fetch(self, encoded: Encoded[dict[str, Any]]) -> dict[str, Any]:
-        reply = self._ask(encoded.message)
-        with contextlib.suppress(Malformed):
-            return encoded.decode(reply) if reply.status == "OK" else {}
-        return {}
-
-    def _identify(self) -> None:
-        protocol = self._exam.protocol
-        if protocol.startswith("v2"):
-            about = self._fetch(self._exam.codec.metadata("", ""))
-        elif protocol == "kserve-v1":  # KServe speaks V2 on the same port
-            about = self._fetch(Encoded(V2Http().question(Question.SERVER, ""), json_object))
-        else:
-            info = None if self._exam.is_grpc else json_object(self._ask(HttpMessage("OPTIONS", ""))).get("info")
-            about = {"name": "torchserve", "version": info.get("version") if isinstance(info, dict) else ""}
-        self._result.server, self._result.version = name_and_version(about)
-
-    def _versions(self) -> list[str]:
-        if not self._exam.protocol.startswith("v2"):
-            return []
-        versions = self._fetch(self._exam.codec.metadata(self._exam.model, "")).get("versions")
-        return _in_order(versions) if isinstance(versions, list) else []
-
-    def _all_models(self) -> dict[str, list[str]] | None:
-        if self._exam.protocol == "kserve-v1":
-            names = json_object(self._ask(self._protocol.question(Question.SERVER_READY, ""))).get("models")
-            return {str(name): [] for name in names} if isinstance(names, list) else None
-        if not self._exam.protocol.startswith("v2"):
-            return None
-        message = self._protocol.question(Question.INDEX, "")
-        reply = self._ask(message if self._exam.is_grpc else HttpMessage(message.method, message.path, b"{}"))
-        if reply.status != "OK":
-            return None
-        models: dict[str, list[object]] = {}
-        try:
-            for name, version, state in _index(reply, is_grpc=self._exam.is_grpc):
-                if state in ("READY", "State.READY"):  # the second is MLServer's, over gRPC
-                    models.setdefault(str(name), []).append(version)
-        except (Malformed, ValueError, TypeError, AttributeError):
-            return None
-        return {name: _in_order(versions) for name, versions in sorted(models.items())}
+    def _has_openai_below(self) -> bool:
+        return is_model_list(self._ask(HttpMessage("GET", f"{KSERVE_PREFIX}/{MODELS_PATH}")))
 
 
-def _index(reply: Reply, *, is_grpc: bool) -> list[tuple[object, object, object]]:
-    if is_grpc:
-        return [
-            (each.name, each.version, each.state) for each in parse(messages.RepositoryIndexResponse, reply.body).models
-        ]
-    return [(each.get("name"), each.get("version"), each.get("state")) for each in json.loads(reply.body)]
+def is_model_list(reply: Reply) -> bool:
+    """In OpenAI's form. KServe's V1 has the same route, with only a list of names as "models"."""
+    return reply.status == "OK" and isinstance(json_object(reply).get("data"), list)
 
 
-def _in_order(versions: list[object]) -> list[str]:
-    return sorted({str(each) for each in versions if each}, key=lambda version: (len(version), version))
+def is_openai_error(reply: Reply) -> bool:
+    """The second form is how vLLM and SGLang refuse a key."""
+    error = json_object(reply).get("error")
+    return (isinstance(error, dict) and "type" in error) or error == "Unauthorized"

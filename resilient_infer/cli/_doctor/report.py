@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import Any
 
 from ..._core.events import brief
-from .advice import Advice, some
-from .exam import Exam, Result
+from .exam import OPENAI, Exam, Result
 from .survey import Findings
+from .terms import Advice, some
 
 EXIT_STATUSES = {"healthy": 0, "degraded": 1, "down": 3}  # 2 is for bad arguments
 MAX_ROWS = 40
@@ -30,12 +30,12 @@ def document(exam: Exam, findings: Findings, advice: list[Advice]) -> Document:
         "tls": exam.tls is not None,
         "model": exam.model or None,
         "status": "down" if not can_serve else "degraded" if has_problem else "healthy",
-        "replicas": [_replica(each) for each in findings.replicas],
+        "replicas": [_replica(exam, each) for each in findings.replicas],
         "advice": [each._asdict() for each in advice],
     }
 
 
-def _replica(result: Result) -> Document:
+def _replica(exam: Exam, result: Result) -> Document:
     return {
         "address": result.address,
         "state": result.state,
@@ -44,7 +44,7 @@ def _replica(result: Result) -> Document:
         "round_trip": result.round_trip,
         "models": result.models,
         "error": result.error or None,
-    }
+    } | ({"cut_streams": result.cut_streams} if exam.protocol == OPENAI else {})
 
 
 def essence(document: Document) -> object:
