@@ -156,7 +156,7 @@ def affinity(bench):
 def cpu(bench):
     _, variants = _fleet(bench)
     for (kind, reader), streams in itertools.product(zip(KINDS, (Reader, AsyncReader), strict=True), (1, 8)):
-        tokens, rounds = bench.size((64, 5), (4, 1))
+        tokens, rounds = bench.size((48, 7), (4, 1))
         fields = GREEDY | STREAM | ENDLESS | {"max_tokens": tokens}
         requests = [
             fields | {"messages": [{"role": "system", "content": str(each)}, *STORY]} for each in range(streams)
@@ -165,7 +165,7 @@ def cpu(bench):
             workers = {name: part.worker(reader, each.__name__, url) for name, (each, url) in variants.items()}
             for worker in workers.values():
                 for _ in range(bench.size(8, 1)):  # after which ours is ready to hedge
-                    worker.call("read", [each | {"max_tokens": 2} for each in requests])
+                    worker.call("read", [requests[0] | {"max_tokens": 2}])
             measured = interleaved(workers, rounds, lambda worker: 1e6 * worker.call("read", requests))  # noqa: B023
         beside = "; ".join(f"{name} {middle(each, ' µs')}" for name, each in measured.items())
         case = f"CPU per token, {kind}, {streams} stream{'s' * (streams > 1)}"

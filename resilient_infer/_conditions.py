@@ -16,28 +16,36 @@ Predicate = Callable[[], bool]
 
 class ThreadCondition:
     def __init__(self) -> None:
-        self._condition = threading.Condition()  # its lock is re-entrant, so a finaliser may notify
+        self._waiting: set[threading.Lock] = set()  # each is held until its thread is to wake
 
     def notify(self) -> None:
-        with self._condition:
-            self._condition.notify_all()
+        """Waits for no lock, so a finaliser may call it."""
+        for woken in self._waiting.copy():
+            try:  # noqa: SIM105 (`suppress` would cost three more function calls for each item of a stream)
+                woken.release()
+            except RuntimeError:  # it has been woken already
+                pass
 
     def wait_for(self, predicate: Predicate) -> None:
-        if not predicate():
-            with self._condition:
-                while not predicate():
-                    self._condition.wait(_signals.span())
+        woken, span = threading.Lock(), _signals.span() or -1
+        woken.acquire()
+        try:
+            self._waiting.add(woken)
+            while not predicate():
+                woken.acquire(True, span)
+        finally:
+            self._waiting.discard(woken)
 
 
 class TaskCondition:
-    def __init__(self, post: Callable[[Callable[[], None]], None]) -> None:
-        """`post` schedules a function on the event loop, from any thread."""
-        self._post = post
+    def __init__(self, on_loop: Callable[[Callable[[], None]], None]) -> None:
+        """`on_loop` has a function run on the event loop, from any thread."""
+        self._on_loop = on_loop
         self._waiting: dict[asyncio.Future[None], Predicate] = {}
 
     def notify(self) -> None:
-        if any(predicate() for predicate in self._waiting.copy().values()):
-            self._post(self._wake)
+        if self._waiting:
+            self._on_loop(self._wake)
 
     def _wake(self) -> None:
         for woken, predicate in self._waiting.items():

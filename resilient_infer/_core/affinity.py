@@ -13,18 +13,20 @@ from .balancer import cost_of
 from .endpoints import Candidate, Model
 from .membership import Membership
 
-# A candidate loses its place once it has this many times the calls of the least loaded, and this many more. A process
+# A candidate loses its place once it has this many times the mean calls of the others, and this many more. A process
 # sees only its own few calls, so a bound in proportion alone would be crossed by a single one.
 BUSIER_FACTOR, BUSIER_BY = 1.25, 2
 
 
 def places(key: bytes, candidates: Sequence[Candidate], now: float) -> dict[Candidate, int]:
     """The least is the most preferred. A candidate that is clearly busier, slower or failing has none."""
-    # The cost of an idle, healthy candidate is 1.
-    loads = {each: cost_of(each, now) - 1 for each in candidates}
-    least = min((load for each, load in loads.items() if each.cause is None and not each.connection.tier), default=0)
-    bound = BUSIER_FACTOR * least + BUSIER_BY
-    return {each: _score(key, each.connection.route.address) for each, load in loads.items() if load < bound}
+    calls = {each: len(each.connection.attempts) for each in candidates if not (each.cause or each.connection.tier)}
+    total, found = sum(calls.values()), {}
+    for each in candidates:
+        mean = (total - calls.get(each, 0)) / max(1, len(calls) - (each in calls))
+        if cost_of(each, now) - 1 < BUSIER_FACTOR * mean + BUSIER_BY:  # the cost of an idle, healthy candidate is 1
+            found[each] = _score(key, each.connection.route.address)
+    return found
 
 
 def with_preferred(

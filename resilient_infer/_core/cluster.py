@@ -21,6 +21,9 @@ from .terms import Listing, ProbeResult, Scope, Verdict, Wire
 from .waiting import Waiters
 
 TICK = 0.1  # small beside the probe timeout, which dominates how soon trouble is noticed
+# While all calls are streams that flow, only a new silence is to be watched for, and that is given seconds anyway.
+# Ten ticks a second would cost a third as much CPU as the tokens of a slow stream do.
+STREAMING_TICK = 0.5
 # A driver need not keep a timer for a hedge, since a tick wakes a call that has stalled. That comes this late so that a
 # dead worker's error, which takes a second, arrives first and ejects it.
 REMIND_AFTER = 1.5
@@ -51,6 +54,7 @@ class Cluster:
         self.models: OrderedDict[tuple[str, str], Model] = OrderedDict()
         self.usage = Usage()
         self.is_ticking = False
+        self.next_tick_in = TICK
         self._random = random
         membership.set(addresses or ())
 
@@ -148,6 +152,7 @@ class Cluster:
                 self._wake_late_calls(connection, now)
             self.outages.report(self.waiters.models(), self.lookups.problem, now)
             self.waiters.wake_all()
+        self.next_tick_in = STREAMING_TICK if self._has_only_flowing_streams(now) else TICK
         return self.is_ticking or bool(self.cancellation.abandoned)
 
     def ticks_failed(self, now: float) -> None:
@@ -156,6 +161,15 @@ class Cluster:
 
     def snapshot(self, now: float) -> tuple[Replica, ...]:
         return snapshot(self.membership, now)
+
+    def _has_only_flowing_streams(self, now: float) -> bool:
+        flowing = 0
+        for connection in self.membership.connections.values() if self.usage.calls else ():
+            for attempt in connection.attempts:
+                if attempt.output is None or now - attempt.output.silent_since > lateness.QUIET_LEAST:
+                    return False
+                flowing += 1
+        return 0 < flowing == self.usage.calls
 
     def _wake_late_calls(self, connection: Connection, now: float) -> None:
         """Wakes calls whose attempts have become stuck, and those that have stalled and are overdue to be advanced."""

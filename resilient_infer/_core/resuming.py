@@ -39,24 +39,29 @@ class ResumableCall(RoutedCall):
     def deliver(self, attempt: Attempt, now: float) -> bool:
         if attempt.call is not self or attempt.aborted:
             return False
-        if attempt is not self._source:
-            self.cluster.outliers.succeeded(attempt, now, is_awaited=True)
-            self.cluster.outages.ended(self.model)
-            self.cluster.waiters.wake(self.model)  # the success may have made room
         if attempt is not self._source or self._retries is not None:
-            self._drop_all_but(attempt, now)
-            self._close_loan(is_refunded=attempt is not self._source)
-            self._start_afresh(attempt, now)
-            self.cluster.waiters.leave(self)
-        if self._source is None:
-            self.first_output_at = now
-            self._stop_timing()
-        elif attempt is not self._source:
-            self.resumptions += 1
-        self._source = attempt
+            self._keep(attempt, now)
         attempt.mark_output(now)
         attempt.connection.liveness.answered(attempt.generation, now, to_call=True)
         return True
+
+    def _keep(self, attempt: Attempt, now: float) -> None:
+        """It has won a race, or has no rival."""
+        is_new = attempt is not self._source
+        if is_new:
+            self.cluster.outliers.succeeded(attempt, now, is_awaited=True)
+            self.cluster.outages.ended(self.model)
+            self.cluster.waiters.wake(self.model)  # the success may have made room
+        self._drop_all_but(attempt, now)
+        self._close_loan(is_refunded=is_new)
+        self._start_afresh(attempt, now)
+        self.cluster.waiters.leave(self)
+        if self._source is None:
+            self.first_output_at = now
+            self._stop_timing()
+        elif is_new:
+            self.resumptions += 1
+        self._source = attempt
 
     def _failed(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         super()._failed(attempt, verdict, reply, now)

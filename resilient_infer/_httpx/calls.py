@@ -36,7 +36,7 @@ _OUTWEIGH_A_REPLY = (Reason.NOT_IDEMPOTENT, Reason.DEADLINE, Reason.CANCELLED, R
 
 
 class Call:
-    _delivered: Transcript | None = None
+    _delivered: Callable[[], Transcript] | None = None
 
     def __init__(
         self, sessions: Sessions, given: httpx.Request, new_upload: Callable[[Any, int | None], Upload]
@@ -79,7 +79,7 @@ class Call:
             return Body(partial(_PassOn, holds_head=route.reading is Reading.FIRST_PIECE), condition)
         assert route.prompt is not None
         body = TokenBody(route.prompt, condition, may_resume=self._policy.resume_streams and self._policy.idempotent)
-        self._delivered = body.transcript
+        self._delivered = body.delivered
         return body
 
     def response(self, ending: Ending, runner: CallRunner) -> httpx.Response:
@@ -95,11 +95,12 @@ class Call:
             assert isinstance(ending.reply, Reply)
             return bytes(ending.reply.body)
         # An error within a stream is passed on as it came, unless it is only that of a try at resuming.
-        has_output = self._delivered is not None and self._delivered.chunks > 0
+        delivered = None if self._delivered is None else self._delivered()
+        has_output = delivered is not None and delivered.chunks > 0
         reply = _error_reply(ending, runner)
         if isinstance(reply, ErrorEvent) and (not has_output or len(ending.attempts) == 1):
             return reply.raw
-        raise error_for(ending, self._given, self._delivered)
+        raise error_for(ending, self._given, delivered)
 
 
 def response_with(head: Head, stream: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .._transport.base import Reply
 from .._transport.http_terms import BROKEN
-from .events import Event, Splitter
+from .events import Event, Splitter, only_adds_output
 from .splice import Diverged, Splice
 
 _DONE = b"data: [DONE]\n\n"
@@ -35,6 +35,11 @@ class Answer:
         self._finished: dict[object, bool] = {}  # by choice
         self.has_output = False
         self.is_foreign = False  # its events are not OpenAI's, so they are passed on unread
+
+    def can_pass_unread(self, piece: bytes) -> bool:
+        """True of most pieces. `read` would release such a one as it is, and learn nothing from it."""
+        is_flowing = self.has_output and not (self._splice or self._held or self._splitter.rest or self.is_foreign)
+        return is_flowing and self._finished.get(0) is False and only_adds_output(piece)
 
     def read(self, piece: bytes) -> Iterator[list[Event] | Reply]:
         """A successful `Reply` has the last bytes of the stream as its body."""

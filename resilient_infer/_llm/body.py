@@ -23,17 +23,24 @@ class TokenBody(Body):
     """
 
     def __init__(self, prompt: Prompt, condition: Condition, *, may_resume: bool) -> None:
-        self.transcript = transcript = Transcript()
+        self._transcript = transcript = Transcript()
         self._lock = lock = threading.Lock()
 
-        def new_reader() -> TokenReader:  # a method would make a cycle, which keeps the request in memory
+        def delivered() -> Transcript:  # a method would make a cycle, which keeps the request in memory
             with lock:
-                return TokenReader(prompt, transcript.copy())
+                return transcript.copy()
 
-        super().__init__(new_reader, condition)
+        super().__init__(lambda: TokenReader(prompt, delivered()), condition)
+        self.delivered = delivered
         self._may_resume, self._has_head = may_resume, False
 
     def receive(self, reader: TokenReader, may_deliver: MayDeliver, piece: Any) -> Reply | None:
+        if reader.can_pass_unread(piece):
+            with self._lock:
+                if may_deliver(self._may_resume):
+                    self._transcript.add_unread(piece)
+                    self.inbox.put(piece)
+            return None
         for item in reader.read(piece):
             if isinstance(item, Reply):
                 return item
@@ -48,7 +55,7 @@ class TokenBody(Body):
                     self.inbox.put(item)
                 else:
                     for event in item:
-                        self.transcript.add(event)
+                        self._transcript.add(event)
                     self.inbox.put(b"".join(event.raw for event in item))
         return None
 

@@ -16,6 +16,9 @@ FINISH = "finish_reason"
 _LABELS = ("role", "id", "type")  # these name a message or a tool call, and do not add up
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _LONGEST_BLANK_LINE = 4
+# Quotes within a string are escaped, so these match only the names of fields.
+_ONE_CHUNK = re.compile(rb'data: ?\{[^\r\n]*"choices": ?\[\{[^\r\n]*\}(\n\n|\r\n\r\n)')
+_NOTEWORTHY = re.compile(rb'"(?:finish_reason"(?!: ?null)|index"(?!: ?0)|error")')
 
 
 class Piece(NamedTuple):
@@ -85,6 +88,11 @@ class Splitter:
             raw, searched = bytes(self.rest[: match.end()]), 0
             del self.rest[: len(raw)]
             yield Event.parse(raw)
+
+
+def only_adds_output(piece: bytes) -> bool:
+    """Whether it is one whole chunk that neither finishes nor fails, and has only the first choice. In doubt, False."""
+    return _ONE_CHUNK.fullmatch(piece) is not None and _NOTEWORTHY.search(piece) is None
 
 
 def _pieces(choices: list[dict[str, Any]]) -> Iterator[Piece]:

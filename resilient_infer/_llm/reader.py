@@ -51,6 +51,9 @@ class TokenReader(Reader):
         self._steps = self._run(message)
         return next(self._steps)
 
+    def can_pass_unread(self, piece: Any) -> bool:
+        return self._answer is not None and self._answer.can_pass_unread(piece)
+
     def read(self, piece: Head | bytes) -> Iterator[Any]:
         if isinstance(piece, Head) and _has_events(piece):
             self._answer = Answer(self._splice, wants_usage=self._prompt.wants_usage)

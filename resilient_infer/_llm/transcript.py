@@ -9,6 +9,9 @@ from .events import FINISH, Channel, Event
 
 PLAIN_TEXT = ((0, "content"), (0, "text"))  # of a chat, and of a completion
 _IDENTITY = ("id", "created", "model")
+_UNREADABLE = (0, "unreadable")  # no reply repeats this channel, so the stream cannot be resumed
+# Parsing many events at once takes a fifth of the CPU of parsing each as it comes, when the caches have gone cold.
+MAX_UNREAD = 128
 
 
 @dataclass(slots=True)
@@ -17,8 +20,26 @@ class Transcript:
     labels: set[Channel] = field(default_factory=set)
     identity: dict[str, Any] = field(default_factory=dict)  # what every later chunk must repeat
     chunks: int = 0  # that had output
+    _unread: list[bytes] = field(default_factory=list)
+
+    def add_unread(self, raw: bytes) -> None:
+        """The fields lack this event until there is a call of another method."""
+        self._unread.append(raw)
+        if len(self._unread) >= MAX_UNREAD:
+            self._catch_up()
 
     def add(self, event: Event) -> None:
+        self._catch_up()
+        self._add(event)
+
+    def _catch_up(self) -> None:
+        unread, self._unread = self._unread, []
+        for event in map(Event.parse, unread):
+            self._add(event)
+            if event.chunk is None:
+                self.texts[_UNREADABLE] = ["?"]
+
+    def _add(self, event: Event) -> None:
         for piece in event.pieces:
             if piece.is_label:
                 self.labels.add(piece.channel)
@@ -29,6 +50,7 @@ class Transcript:
             self.chunks += 1
 
     def copy(self) -> Transcript:
+        self._catch_up()
         texts = {channel: list(pieces) for channel, pieces in self.texts.items()}
         return Transcript(texts, set(self.labels), self.identity, self.chunks)
 

@@ -125,6 +125,10 @@ class ClusterRuntime:
 
     # For the monitor
 
+    @property
+    def next_tick_in(self) -> float:
+        return self.cluster.next_tick_in
+
     def tick(self) -> bool:
         is_active = self.decide(self.cluster.tick)
         for connection in self.decide(self.triton.tick):

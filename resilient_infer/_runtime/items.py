@@ -86,7 +86,7 @@ class Items(_Items[ThreadDriver]):
 
 class AsyncItems(_Items[TaskDriver]):
     def __init__(self, session: Session, request: Request, new_body: Callable[[Condition], Body]) -> None:
-        self._condition = TaskCondition(session.runtime_for(request.host).connections.loop_pool().post)
+        self._condition = TaskCondition(session.runtime_for(request.host).connections.loop_pool().call_soon)
         body = new_body(self._condition)
         super().__init__(TaskDriver(session, request, body), body)
         self.runner.start(body.close)

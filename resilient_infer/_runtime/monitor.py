@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .. import _forks
-from .._core.cluster import TICK
 from .._threads import start_thread
 from .._transport.base import Connection
 
@@ -21,6 +20,9 @@ _log = logging.getLogger("resilient_infer")
 
 class Monitored(Protocol):
     clients: set[object]
+
+    @property
+    def next_tick_in(self) -> float: ...
 
     def tick(self) -> bool:
         """False once there is nothing to watch."""
@@ -80,7 +82,7 @@ class Monitor:
                     if self._inbox.empty():
                         self.is_running = False
                         return
-            self._close_connections(TICK if is_active else None)
+            self._close_connections(monitored.next_tick_in if is_active else None)
 
     def _close_connections(self, timeout: float | None) -> None:
         """Waits for the first item of the inbox, and then empties it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+from math import inf
 from typing import cast
 
 from .. import _forks
@@ -31,6 +32,7 @@ class AsyncSocket(asyncio.BufferedProtocol):
         self._sent: Sent | None = None
         self._timeouts: Timeouts | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._due = self._timer_due = inf  # when the wait ends, and when the timer does
         self._is_sent = self._is_writing_paused = self._is_reading_paused = False
 
     @property
@@ -84,13 +86,12 @@ class AsyncSocket(asyncio.BufferedProtocol):
         if self._exchange is not None:
             self._exchange = self._builder = self._sent = None
             self._unsent = b""
+            self._stop_timer()
             if not self._wake(ending):
                 self._ending = ending
 
     def _wake(self, ending: Reply | Exception | None = None) -> bool:
         waiter, self._waiter = self._waiter, None
-        if self._timer is not None:
-            self._restart_timer()
         if waiter is None or waiter.done():
             return False
         waiter.set_result(ending)
@@ -98,14 +99,32 @@ class AsyncSocket(asyncio.BufferedProtocol):
 
     def _restart_timer(self) -> None:
         """It runs only while somebody waits for the server: not for a slow reader, nor for the source of an upload."""
+        waiter, timeouts, self._due = self._waiter, self._timeouts, inf
+        if waiter is None or timeouts is None or not (self._is_writing_paused or self._is_sent):
+            return
+        if (limit := timeouts.write if self._is_writing_paused else timeouts.read) is not None:
+            self._due = waiter.get_loop().time() + limit
+            # A timer that is too early is left to find that out, which spares a new one for each piece of a stream.
+            if self._timer is None or self._due < self._timer_due:
+                self._start_timer(waiter.get_loop())
+
+    def _start_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._stop_timer()
+        self._timer, self._timer_due = loop.call_at(self._due, self._time_out), self._due
+
+    def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer, timeouts = None, self._timeouts
-        if self._waiter is None or timeouts is None or not (self._is_writing_paused or self._is_sent):
+            self._timer = None
+
+    def _time_out(self) -> None:
+        self._timer = None
+        if self._waiter is None or self._due == inf:
             return
-        limit, error = (timeouts.write, WriteTimedOut) if self._is_writing_paused else (timeouts.read, TimeoutError)
-        if limit is not None:
-            self._timer = asyncio.get_running_loop().call_later(limit, self._end, error("timed out"))
+        if self._due > self._timer_due:
+            self._start_timer(self._waiter.get_loop())
+        else:
+            self._end((WriteTimedOut if self._is_writing_paused else TimeoutError)("timed out"))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -9,7 +9,7 @@ from random import Random
 
 from resilient_infer import Outcome, Policy
 from resilient_infer._core import effects
-from resilient_infer._core.cluster import TICK, Cluster
+from resilient_infer._core.cluster import Cluster
 from resilient_infer._core.one_address import Front, membership_for
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.retries import SHORTEST_KEEP_ALIVE
@@ -379,7 +379,7 @@ class World:
             is_active = self.cluster.tick(self.now)
             self.triton.pins.expire(self.now)
             if is_active:
-                self._tick_at(self.now + TICK)
+                self._tick_at(self.now + self.cluster.next_tick_in)
 
     def seen(self, kind):
         return [event for event in self.events if isinstance(event, kind)]

@@ -38,7 +38,7 @@ class Responses(StreamCall):
     def __init__(self, method: Method, requests: AsyncIterable[Any] | Iterable[Any], **options: Any) -> None:
         super().__init__(method, **options)
         pool = method.session.runtime.connections.loop_pool()
-        self._condition = condition = TaskCondition(pool.post)
+        self._condition = condition = TaskCondition(pool.call_soon)
         inbox = new_inbox(condition.notify)
         self._open(partial(_open_duplex, pool, self._message, condition, inbox), inbox)
         writer = pool.spawn(_Writer(self._stream, condition).write(requests))
