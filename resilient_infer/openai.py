@@ -90,7 +90,10 @@ def _new_client(base_url: Any, policy: Policy | None, tls: Any, *, is_async: boo
     transport: Any = (_AsyncTransport if is_async else _Transport)(target, policy=policy, tls=security, proxy=proxy)
     # Only requests for this URL are ours. A redirect to another host goes there, by httpx's own transport.
     mounts = {f"{url.scheme}://{url.netloc.decode()}": transport}
-    client = (_AsyncClient if is_async else _Client)(mounts=mounts, timeout=_TIMEOUT, follow_redirects=True)
+    # Left to make that transport itself, httpx would also mount it for each host in NO_PROXY, ahead of ours.
+    elsewhere: Any = httpx.AsyncHTTPTransport() if is_async else httpx.HTTPTransport()
+    kind = _AsyncClient if is_async else _Client
+    client = kind(transport=elsewhere, mounts=mounts, timeout=_TIMEOUT, follow_redirects=True)
     client.settings = url, policy, tls
     return client
 
@@ -142,11 +145,15 @@ def _explaining(response: httpx.Response) -> httpx.Response:
 
 
 class _Transport(Transport):
+    _is_openai_sdk = True
+
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         return _explaining(super().handle_request(_without_stand_in(request)))
 
 
 class _AsyncTransport(AsyncTransport):
+    _is_openai_sdk = True
+
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         return _explaining(await super().handle_async_request(_without_stand_in(request)))
 

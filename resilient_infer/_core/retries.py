@@ -7,6 +7,7 @@ A retry is charged for the work that it may make a server repeat.
     the queue is full               elsewhere, or after a pause; on the budget
     lost                            once more, to a connection that has answered since; free
     the model raised                once more, elsewhere; on the budget, with a refund if that one answers
+    the same, and waiting helps     as above, or at the same place after a pause
     the request is to blame         the call fails
 
 A call that is not idempotent stops at any failure without proof that it did not run.
@@ -95,7 +96,8 @@ class Retries:
         elif scope is Scope.QUEUE:
             self._add_error(is_last=verdict.retry_after == inf)
         elif scope is Scope.REQUEST_OR_MODEL:
-            self._ruled_out.add(connection)
+            if not verdict.waiting_helps:
+                self._ruled_out.add(connection)
             self._add_error(is_last=self.fault is not None)
             self.fault = self.fault or (attempt, reply)
         elif not verdict.is_refusal:

@@ -14,7 +14,6 @@ from .._conditions import Condition
 from .._core.terms import Ending, Kind
 from .._llm.answer import ErrorEvent
 from .._llm.body import TokenBody
-from .._llm.transcript import Transcript
 from .._records import Reason
 from .._runtime.body import Body, Reader
 from .._runtime.request import Request, checked_timeout, deadline_after
@@ -36,15 +35,20 @@ _OUTWEIGH_A_REPLY = (Reason.NOT_IDEMPOTENT, Reason.DEADLINE, Reason.CANCELLED, R
 
 
 class Call:
-    _delivered: Callable[[], Transcript] | None = None
+    _tokens: TokenBody | None = None
 
     def __init__(
-        self, sessions: Sessions, given: httpx.Request, new_upload: Callable[[Any, int | None], Upload]
+        self,
+        sessions: Sessions,
+        given: httpx.Request,
+        new_upload: Callable[[Any, int | None], Upload],
+        *,
+        is_openai_sdk: bool,
     ) -> None:
         length = parse_length(given.headers.get("content-length", ""))
         body = given.read() if _can_be_kept(given.stream, length) else None
         self._given = given
-        self._route = route = route_of(given, body, sessions.base_path)
+        self._route = route = route_of(given, body, sessions.base_path, is_openai_sdk=is_openai_sdk)
         self.session = sessions.get(route.api, route.prefix, given.url.scheme)
         self._policy = policy = self.session.policy._for_model(route.spec.model)
         spec, limits = route.spec, given.extensions.get("timeout", {})
@@ -78,29 +82,36 @@ class Call:
         if route.reading is not Reading.TOKENS:
             return Body(partial(_PassOn, holds_head=route.reading is Reading.FIRST_PIECE), condition)
         assert route.prompt is not None
-        body = TokenBody(route.prompt, condition, may_resume=self._policy.resume_streams and self._policy.idempotent)
-        self._delivered = body.delivered
-        return body
+        may_resume = self._policy.resume_streams and self._policy.idempotent
+        self._tokens = TokenBody(route.prompt, condition, may_resume=may_resume)
+        return self._tokens
 
     def response(self, ending: Ending, runner: CallRunner) -> httpx.Response:
         """For a call that has ended with nothing delivered."""
         reply = ending.reply if ending.reason is None else _error_reply(ending, runner)
         if not isinstance(reply, Reply):
-            raise error_for(ending, self._given, None)
+            raise error_for(ending, self._given)
         return response_with(Head(int(status_code(reply) or 0), reply.headers), httpx.ByteStream(bytes(reply.body)))
 
-    def last_piece(self, ending: Ending, runner: CallRunner) -> bytes:
+    def last_pieces(self, ending: Ending, runner: CallRunner) -> Iterator[bytes]:
         """For a call that has ended after its head was delivered."""
         if ending.reason is None:
             assert isinstance(ending.reply, Reply)
-            return bytes(ending.reply.body)
+            yield from filter(None, [bytes(ending.reply.body)])
+            return
+        if self._tokens is None:
+            raise error_for(ending, self._given)
+        delivered = self._tokens.delivered()
+        if ending.reason not in (Reason.CANCELLED, Reason.CLOSED):
+            finish, is_whole = self._tokens.withheld_finish()
+            yield from filter(None, [finish])
+            if finish and is_whole:
+                return
         # An error within a stream is passed on as it came, unless it is only that of a try at resuming.
-        delivered = None if self._delivered is None else self._delivered()
-        has_output = delivered is not None and delivered.chunks > 0
         reply = _error_reply(ending, runner)
-        if isinstance(reply, ErrorEvent) and (not has_output or len(ending.attempts) == 1):
-            return reply.raw
-        raise error_for(ending, self._given, delivered)
+        if not isinstance(reply, ErrorEvent) or (delivered.chunks and len(ending.attempts) > 1):
+            raise error_for(ending, self._given, delivered, runner.last_error_reply)
+        yield reply.raw
 
 
 def response_with(head: Head, stream: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:

@@ -18,7 +18,9 @@ from .._transport.http_upload import UploadFailed
 from ..errors import InferenceError
 
 
-def error_for(ending: Ending, request: httpx.Request, delivered: Transcript | None) -> Exception:
+def error_for(
+    ending: Ending, request: httpx.Request, delivered: Transcript | None = None, last_error: Reply | None = None
+) -> Exception:
     """Its cause is an `InferenceError`, which lists the attempts."""
     reply = ending.reply if isinstance(ending.reply, Reply) else None
     raised = None if reply is None else reply.raised
@@ -33,6 +35,8 @@ def error_for(ending: Ending, request: httpx.Request, delivered: Transcript | No
         message = str(native_error(ending, is_grpc=False))
     else:
         message = str(raised) if raised else openai_words(reply) or error_text(reply)
+    if last_error is not None and last_error is not reply and (words := openai_words(last_error)):
+        message += f". Before that, a server had said: {words}"
     if delivered is not None and delivered.chunks:
         amount = f"{delivered.characters} characters in {delivered.chunks} chunks"
         message = f"the stream was cut after {amount} had been delivered, and was not resumed: {message}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from enum import Enum, auto
@@ -17,6 +16,8 @@ from .._native.payloads import SEQUENCE_HEADERS
 from .._native.sessions import FAMILIES
 from .._protocols import openai, verbatim
 from .._protocols.base import ServerProtocol
+from .._protocols.http_status import json_object
+from .._transport.base import Reply
 from .._transport.http_reply import parse_length
 from .._transport.http_terms import JSON_LENGTH
 
@@ -84,17 +85,17 @@ _TASKS = {
 _STATEFUL = (b'"sequence_id"', b'"shared_memory_region"')
 
 
-def route_of(request: httpx.Request, body: bytes | None, base_path: str) -> Route:
+def route_of(request: httpx.Request, body: bytes | None, base_path: str, *, is_openai_sdk: bool) -> Route:
     """`body` is None if it can be read only once. A spec whose `idempotent` is None leaves that to the policy."""
-    route = _look_up(request, body, base_path)
+    method, path = request.method, request.url.raw_path.decode().partition("?")[0]
+    route = _look_up(method, path, body, base_path) or _other(method, path, body, is_openai_sdk)
     if body is None or _changes_state(request, route.api, body):
         route.spec.idempotent = False
     route.spec.size = len(body or b"")
     return route
 
 
-def _look_up(request: httpx.Request, body: bytes | None, base_path: str) -> Route:
-    method, path = request.method, request.url.raw_path.decode().partition("?")[0]
+def _look_up(method: str, path: str, body: bytes | None, base_path: str) -> Route | None:
     for methods, pattern, api, kind, reading in _KNOWN:
         if method in methods and (match := pattern.fullmatch(path)):
             return Route(api, match["prefix"], _spec(kind, match), reading)
@@ -103,26 +104,35 @@ def _look_up(request: httpx.Request, body: bytes | None, base_path: str) -> Rout
         return Route(TORCHSERVE, prefix, _spec(Kind.INFER, match), Reading.FIRST_PIECE)
     if method == "GET" and path[len(prefix) :] in ("/ping", "/health"):
         return Route(TORCHSERVE if path.endswith("/ping") else PLAIN, prefix, CallSpec(Kind.CHECK), Reading.WHOLE)
-    if method == "POST" and body and (match := _OPENAI.fullmatch(path)) and (route := _of_openai(match, body)):
-        return route
-    return Route(
-        PLAIN, "", CallSpec(Kind.REQUEST, idempotent=None if method in ("GET", "HEAD") else False), Reading.HEAD
-    )
+    return _of_openai(match, _fields(body)) if method == "POST" and (match := _OPENAI.fullmatch(path)) else None
+
+
+def _other(method: str, path: str, body: bytes | None, is_openai_sdk: bool) -> Route:
+    """OpenAI's SDK would retry any request, and its callers rely on that, so there we take its place."""
+    prefix, is_versioned, _ = path.partition("/v1/")
+    model = _model_in(_fields(body)) if is_versioned else ""
+    spec = CallSpec(Kind.REQUEST, model, idempotent=None if is_openai_sdk or method in ("GET", "HEAD") else False)
+    if is_openai_sdk or model:
+        return Route(OPENAI, prefix if is_versioned else "", spec, Reading.HEAD)
+    return Route(PLAIN, "", spec, Reading.HEAD)
+
+
+def _fields(body: bytes | None) -> dict[str, Any]:
+    return json_object(Reply("", body or b""))
+
+
+def _model_in(fields: dict[str, Any]) -> str:
+    return name if isinstance(name := fields.get("model"), str) else ""
 
 
 def _spec(kind: Kind, match: re.Match[str]) -> CallSpec:
     return CallSpec(kind, unquote(match["model"] or ""), unquote(match["version"] or ""))
 
 
-def _of_openai(match: re.Match[str], body: bytes) -> Route | None:
-    field, task = _TASKS[match["route"]]
-    try:
-        fields: Any = json.loads(body)
-    except (ValueError, RecursionError):
+def _of_openai(match: re.Match[str], fields: dict[str, Any]) -> Route | None:
+    (field, task), model = _TASKS[match["route"]], _model_in(fields)
+    if field not in fields:
         return None
-    if not isinstance(fields, dict) or field not in fields:
-        return None
-    model = name if isinstance(name := fields.get("model"), str) else ""
     if task == "embeddings":
         return Route(OPENAI, match["prefix"], CallSpec(Kind.INFER, model, task=task), Reading.WHOLE)
     # A whole answer takes as long as it is, so its time says nothing of the replica, and it is never hedged.
@@ -135,4 +145,5 @@ def _changes_state(request: httpx.Request, api: Api, body: bytes) -> bool:
     if api is TORCHSERVE:
         return any(name in request.headers for name in SEQUENCE_HEADERS)
     end = parse_length(request.headers.get(JSON_LENGTH, ""))
-    return api is V2 and any(body.find(each, 0, end) >= 0 for each in _STATEFUL)
+    is_compressed = request.headers.get("content-encoding", "identity") != "identity"  # so it may be either
+    return api is V2 and (is_compressed or any(body.find(each, 0, end) >= 0 for each in _STATEFUL))

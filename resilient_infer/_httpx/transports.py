@@ -22,6 +22,8 @@ from .sessions import Sessions
 
 
 class _Base:
+    _is_openai_sdk = False
+
     def __init__(
         self,
         target: Url,
@@ -45,7 +47,7 @@ class Transport(_Base, httpx.BaseTransport):
     """Sends the requests of an `httpx.Client` to the replicas of a target."""
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        call = Call(self._sessions, request, BlockingUpload)
+        call = Call(self._sessions, request, BlockingUpload, is_openai_sdk=self._is_openai_sdk)
         if call.is_whole:
             driver = ThreadDriver(call.session, call.request)
             return call.response(driver.run(), driver)
@@ -63,7 +65,7 @@ class AsyncTransport(_Base, httpx.AsyncBaseTransport):
     """`Transport` for an `httpx.AsyncClient`, on asyncio."""
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        call = Call(self._sessions, request, AsyncUpload)
+        call = Call(self._sessions, request, AsyncUpload, is_openai_sdk=self._is_openai_sdk)
         if call.is_whole:
             driver = TaskDriver(call.session, call.request)
             return call.response(await driver.run(), driver)
@@ -84,8 +86,7 @@ class _Body(httpx.SyncByteStream):
     def __iter__(self) -> Iterator[bytes]:
         while not isinstance(item := self._items.take(), Ending):
             yield item
-        if last := self._call.last_piece(item, self._items.runner):
-            yield last
+        yield from self._call.last_pieces(item, self._items.runner)
 
     def close(self) -> None:
         self._items.leave()
@@ -98,7 +99,7 @@ class _AsyncBody(httpx.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while not isinstance(item := await self._items.take(), Ending):
             yield item
-        if last := self._call.last_piece(item, self._items.runner):
+        for last in self._call.last_pieces(item, self._items.runner):
             yield last
 
     async def aclose(self) -> None:

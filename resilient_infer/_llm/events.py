@@ -73,6 +73,13 @@ class Event:
         return not all(each.is_label for each in self.pieces)
 
     @property
+    def is_figures(self) -> bool:
+        """Whether it has no output, but usage or log probabilities, as for a token that is half a character."""
+        if self.chunk is None or self.has_output:
+            return False
+        return bool(self.chunk.get("usage")) or any(each.get("logprobs") for each in self.chunk["choices"])
+
+    @property
     def finishes(self) -> list[Piece]:
         return [each for each in self.pieces if each.channel[1:] == (FINISH,)]
 

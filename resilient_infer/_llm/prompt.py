@@ -17,7 +17,7 @@ _HARMLESS = frozenset(
         *LIMITS,
         *("model", "messages", "prompt", "stream", "stream_options", "chat_template_kwargs", "reasoning_effort"),
         *("stop", "stop_token_ids", "min_tokens", "ignore_eos"),
-        *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "logit_bias", "top_logprobs"),
+        *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "logit_bias"),
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "repeat_penalty"),
         *("cache_prompt", "cache_salt", "prompt_cache_key", "priority", "service_tier", "timings_per_token"),
         *("user", "safety_identifier", "metadata", "store", "parallel_tool_calls"),
@@ -27,6 +27,7 @@ _NEUTRAL = {
     "n": 1,
     "best_of": 1,
     "echo": False,
+    "logprobs": False,  # a continuation is given text, which may not be the tokens that they were reported for
     "tools": [],
     "tool_choice": "none",
     "response_format": {"type": "text"},
@@ -51,6 +52,13 @@ class Prompt:
         return isinstance(options, dict) and bool(options.get("include_usage"))
 
     @property
+    def choices(self) -> int:
+        """How many the answer should have. A completion may be asked of a list of prompts, or of one in tokens."""
+        given, each = self.fields.get("prompt"), self.fields.get("n")
+        is_list = not self.is_chat and isinstance(given, list) and given and not isinstance(given[0], int)
+        return (len(given) if is_list and given else 1) * (each if isinstance(each, int) else 1)
+
+    @property
     def stops(self) -> list[str]:
         stop = self.fields.get("stop")
         return [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
@@ -63,12 +71,7 @@ class Prompt:
             is_plain = isinstance(last, dict) and last.get("role") != "assistant"  # servers differ on what that means
         else:
             is_plain = isinstance(self.fields.get("prompt"), str)
-        return is_plain and all(self._is_harmless(name, value) for name, value in self.fields.items())
-
-    def _is_harmless(self, name: str, value: object) -> bool:
-        if name == "logprobs":  # those of a completion have offsets into its text
-            return self.is_chat or value is None
-        return name in _HARMLESS or value is None or value == _NEUTRAL.get(name)
+        return is_plain and all(_is_harmless(name, value) for name, value in self.fields.items())
 
     @property
     def affinity(self) -> bytes:
@@ -87,3 +90,8 @@ class Prompt:
         roles = [each.get("role") if isinstance(each, dict) else None for each in given]
         asked = roles.index("user") if "user" in roles else 0
         return given[: roles.index("assistant", asked)] if "assistant" in roles[asked:] else given
+
+
+def _is_harmless(name: str, value: object) -> bool:
+    neutral = _NEUTRAL.get(name)  # the type counts, since `logprobs=0` asks for some
+    return name in _HARMLESS or value is None or (value == neutral and type(value) is type(neutral))

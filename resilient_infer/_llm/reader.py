@@ -35,32 +35,29 @@ class _Unanswered(Exception):
 
 
 class TokenReader(Reader):
-    _answer: Answer | None = None  # None while the reply is not a stream of events
+    answer: Answer | None = None  # None while the reply is not a stream of events
     _steps: Steps[Reply]
 
-    def __init__(self, prompt: Prompt, delivered: Transcript) -> None:
-        self._prompt, self._delivered = prompt, delivered
+    def __init__(self, prompt: Prompt, delivered: Transcript, *, may_resume: bool) -> None:
+        self._prompt, self._delivered, self._may_resume = prompt, delivered, may_resume
         self._splice: Splice | None = None
         self._has_ended = False  # by an event, before the transport has seen the end
 
     @property
     def is_resumable(self) -> bool:
-        return self._answer is not None and not self._answer.is_foreign
+        return self.answer is not None and not (self.answer.is_foreign or self.answer.is_whole)
 
     def begin(self, message: Any) -> Subrequest:
         self._steps = self._run(message)
         return next(self._steps)
 
-    def can_pass_unread(self, piece: Any) -> bool:
-        return self._answer is not None and self._answer.can_pass_unread(piece)
-
     def read(self, piece: Head | bytes) -> Iterator[Any]:
         if isinstance(piece, Head) and _has_events(piece):
-            self._answer = Answer(self._splice, wants_usage=self._prompt.wants_usage)
-        if isinstance(piece, Head) or self._answer is None:
+            self.answer = Answer(self._prompt, self._splice, may_resume=self._may_resume)
+        if isinstance(piece, Head) or self.answer is None:
             yield piece
             return
-        for item in self._answer.read(piece):
+        for item in self.answer.read(piece):
             self._has_ended = isinstance(item, Reply)
             yield item
 
@@ -92,7 +89,7 @@ class TokenReader(Reader):
                 return None
             body, prefill = prepared
             reply = yield from self._stream(replace(message, body=body), ContinuedSplice(self._delivered, prefill))
-            if self._answer is not None and self._answer.has_output:
+            if self.answer is not None and self.answer.has_output:
                 return reply
             if reply.status in _NOT_UNDERSTOOD:
                 return None
@@ -101,12 +98,14 @@ class TokenReader(Reader):
         return None
 
     def _stream(self, message: HttpMessage, splice: Splice | None) -> Steps[Reply]:
-        self._splice, self._answer, self._has_ended = splice, None, False
+        self._splice, self.answer, self._has_ended = splice, None, False
         reply = yield Subrequest(message)
         return self._ending(reply)
 
     def _ending(self, reply: Reply) -> Reply:
-        return self._answer.end() if self._answer and reply.status == "OK" and not self._has_ended else reply
+        if self.answer is None or self._has_ended:
+            return reply
+        return self.answer.end() if reply.status == "OK" or (reply.status == BROKEN and self.answer.is_whole) else reply
 
 
 def _has_events(head: Head) -> bool:

@@ -18,18 +18,23 @@ class Diverged(Exception):
 class Splice:
     """For a replay, which has to repeat all that was delivered before anything after that counts."""
 
+    is_replay = True
+
     def __init__(self, delivered: Transcript) -> None:
-        self._delivered = delivered
+        self._delivered, self._figures_to_repeat = delivered, delivered.figures if self.is_replay else 0
         self._to_repeat = {channel: "".join(pieces) for channel, pieces in delivered.texts.items()}
 
     @property
     def has_caught_up(self) -> bool:
         return not self._to_repeat
 
-    def apply(self, event: Event) -> Event:
-        """The event without what the caller has had already. Raises `Diverged`."""
+    def apply(self, event: Event) -> Event | None:
+        """The event without what the caller has had already, if there is more to it. Raises `Diverged`."""
         chunk = event.chunk
         assert chunk is not None
+        if self._figures_to_repeat and event.is_figures:
+            self._figures_to_repeat -= 1
+            return None
         finished = {channel[0] for channel in self._to_repeat if channel[1:] == (FINISH,)}
         gone_on, has_repeated = set(), False
         for piece in event.pieces:
@@ -45,6 +50,8 @@ class Splice:
             if choice.get("logprobs") and gone_on:  # they cannot be divided as the text is
                 raise Diverged
             choice["logprobs"] = None
+        if has_repeated and not any(each.get(FINISH) for each in chunk["choices"]) and not gone_on:
+            chunk.pop("usage", None)  # some servers count with every token
         return Event.of(chunk | self._delivered.identity)
 
     def _new_part(self, piece: Piece) -> str:
@@ -70,13 +77,15 @@ class Prefill(NamedTuple):
 class ContinuedSplice(Splice):
     """For a continuation, which has to repeat only what was delivered after its prefill."""
 
+    is_replay = False
+
     def __init__(self, delivered: Transcript, prefill: Prefill) -> None:
         super().__init__(delivered)
         self._prefill, self._is_first = prefill, True
         ((channel, text),) = self._to_repeat.items()
         self._to_repeat: dict[Channel, str] = {channel: rest} if (rest := text[len(prefill.text) :]) else {}
 
-    def apply(self, event: Event) -> Event:
+    def apply(self, event: Event) -> Event | None:
         chunk = event.chunk
         assert chunk is not None
         output = [each for each in event.pieces if not each.is_label and each.key != FINISH]

@@ -20,6 +20,7 @@ class Transcript:
     labels: set[Channel] = field(default_factory=set)
     identity: dict[str, Any] = field(default_factory=dict)  # what every later chunk must repeat
     chunks: int = 0  # that had output
+    figures: int = 0  # chunks that had only figures
     _unread: list[bytes] = field(default_factory=list)
 
     def add_unread(self, raw: bytes) -> None:
@@ -48,11 +49,12 @@ class Transcript:
         if event.chunk is not None and event.has_output:
             self.identity = self.identity or {key: event.chunk[key] for key in _IDENTITY if key in event.chunk}
             self.chunks += 1
+        self.figures += event.is_figures
 
     def copy(self) -> Transcript:
         self._catch_up()
         texts = {channel: list(pieces) for channel, pieces in self.texts.items()}
-        return Transcript(texts, set(self.labels), self.identity, self.chunks)
+        return Transcript(texts, set(self.labels), self.identity, self.chunks, self.figures)
 
     @property
     def plain_text(self) -> list[str] | None:

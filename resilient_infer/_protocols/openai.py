@@ -5,13 +5,14 @@ The wordings of llama.cpp are those of build 9222. The others come from their so
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from .._core.terms import CallSpec, Finding, Question, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 from .._transport.http import HttpMessage
-from .base import BUSY, MODEL, NOT_READY, UNKNOWN_MODEL, Rule, first_match
+from .base import BUSY, FAULT, MODEL, NOT_READY, UNKNOWN_MODEL, Rule, first_match
 from .family import UNKNOWN_SERVER, Ask, OverHttp
 from .http_status import json_object, openai_words
 
@@ -29,9 +30,11 @@ _RULES = (
     Rule(("400",), rf"model '{MODEL}' not found", UNKNOWN_MODEL),  # llama.cpp as a router
     Rule(("404",), rf"The model `{MODEL}` does not exist", UNKNOWN_MODEL),  # vLLM
     Rule(("400",), rf"Unknown model: {MODEL}\Z", UNKNOWN_MODEL),  # Triton
-    Rule(("503",), r"The engine is currently busy", BUSY),  # vLLM
-    Rule(("503",), r"The request queue is full", BUSY),  # SGLang
+    Rule(("503",), r".", BUSY),  # the full queues of vLLM and SGLang, and a gateway's own words
 )
+
+# OpenAI's SDK retries a 500 at the same address after half a second. With nowhere else to go, so do we.
+_PASSING_FAULT = replace(FAULT, waiting_helps=True, retry_after=0.5)
 
 
 def listed_models(reply: Reply) -> list[dict[str, Any]]:
@@ -52,7 +55,8 @@ class OpenAi(OverHttp):
 
     def _look_up(self, spec: CallSpec, reply: Reply) -> Verdict:
         words = Reply(reply.status, message=openai_words(reply) or "")
-        return first_match(_RULES, words, spec.model) or super()._look_up(spec, reply)
+        verdict = first_match(_RULES, words, spec.model) or super()._look_up(spec, reply)
+        return _PASSING_FAULT if verdict is FAULT else verdict
 
     def _yes_or_no(self, reply: Reply) -> bool | None:
         return False if reply.status == "503" and openai_words(reply) else super()._yes_or_no(reply)

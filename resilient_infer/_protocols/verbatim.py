@@ -7,11 +7,12 @@ from typing import Any
 
 from .._codec.inflate import inflate_start
 from .._core.terms import CallSpec, Finding, Kind, Question, Server, Verdict
+from .._records import Outcome
 from .._transport.base import Reply
 from .._transport.http import HttpMessage
 from .._transport.http_terms import MAX_ERROR_BODY
 from . import http_status
-from .base import SUCCESS, doubted, header
+from .base import BUSY, SUCCESS, doubted, header
 from .family import UNKNOWN_SERVER, Ask, OverHttp
 from .kserve_v1 import KServeV1
 from .openai import OpenAi
@@ -61,7 +62,9 @@ class PlainHttp(_Verbatim):
         return HttpMessage("GET", HEALTH_PATH)
 
     def _look_up(self, spec: CallSpec, reply: Reply) -> Verdict:
-        return http_status.classify(reply)
+        # A proxy that has no server says 503, but so may the route itself, and a caller should not wait for that.
+        verdict = http_status.classify(reply)
+        return BUSY if verdict.outcome is Outcome.NOT_READY and reply.status == "503" else verdict
 
     def _identify(self, ask: Ask) -> Server:
         return UNKNOWN_SERVER

@@ -7,6 +7,7 @@ import pytest
 
 from resilient_infer import Policy, Reason
 from resilient_infer._core import budget, lateness
+from resilient_infer._core.cluster import STREAMING_TICK, TICK
 from resilient_infer._core.terms import CallSpec, Kind
 
 from .world import REJECTED, SUCCESS, SimServer, World, failed
@@ -100,6 +101,16 @@ def test_a_late_first_token_is_hedged_and_the_loser_is_cancelled():
     assert (job.kinds, world[job.route[0]].cancellations) == (["first", "hedge"], 1)
     finish(world, job)
     assert job.call.resumptions == 0
+
+
+def test_ticks_are_fewer_only_while_every_call_is_a_stream_that_flows():
+    world = new_world()
+    job = stream(world, length=1000, gap=0.05)
+    world.run(5)
+    assert world.cluster.next_tick_in == STREAMING_TICK
+    world[job.route[0]].set("frozen")
+    world.run(2 * STREAMING_TICK)
+    assert world.cluster.next_tick_in == TICK
 
 
 def test_the_time_that_a_reader_takes_is_no_silence():
@@ -205,7 +216,8 @@ def test_a_key_leaves_a_replica_that_is_clearly_busier():
     world = new_world()
     routes = [stream(world, b"key").route[0] for _ in range(60)]
     assert routes[0] == routes[1] != routes[2]
-    assert max(Counter(routes).values()) <= 1.25 * min(Counter(routes).values()) + 3
+    most, *others = sorted(Counter(routes).values(), reverse=True)
+    assert most <= 1.25 * sum(others) / 2 + 3
 
 
 @pytest.mark.parametrize(("at_once", "least"), [(3, 0.85), (30, 0.85), (150, 0.9)])

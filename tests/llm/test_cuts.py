@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from random import Random
 
 import httpx
@@ -16,14 +17,15 @@ OWNERS = ["llamacpp", "vllm", "sglang", "Triton Inference Server", "somebody els
 
 
 def cut_at(choose, random):
-    """The stream is sent in pieces of any size up to that byte, and then ends with or without the end of its body."""
-    sizes, is_clean = Random(random.random()), random.random() < 0.3
+    """The stream is sent up to that byte, by events or in any pieces, and ends with or without the end of its body."""
+    sizes, is_clean, is_by_events = Random(random.random()), random.random() < 0.3, random.random() < 0.5
 
     def send(exchange, data):
         begin(exchange)
         data = data[: choose(data)]
         while data:
-            size = sizes.choice([1, 7, 100, 10_000])
+            end = re.search(rb"\n\r?\n", data) if is_by_events else None
+            size = end.end() if end else sizes.choice([1, 7, 100, 10_000])
             exchange.chunk(data[:size])
             data = data[size:]
         exchange.chunk(b"") if is_clean else exchange.cut()
@@ -65,6 +67,7 @@ def test_every_stream_equals_the_unbroken_one(http):
             fields = random.choice([{}, {"max_tokens": random.randrange(1, 14)}]) | random.choice(
                 [{}, {"stop": [" END", "🙂\n"]}]
             )
+            fields |= random.choice([{}, {}, {"stream_options": {}}])
             with own_registry(), contextlib.closing(http(target)) as client:
                 try:
                     heard = Heard().read(client, path, **fields)

@@ -1,6 +1,7 @@
 """`resilient_infer.openai` beside the official classes."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -81,6 +82,34 @@ def test_an_error_reply_raises_what_the_sdk_does_with_none_of_its_retries(chat):
     assert len(script.requests) == 1
 
 
+@pytest.mark.parametrize("status", [408, 429, 500, 502, 503, None])
+@pytest.mark.parametrize("path", ["/chat/completions", "/responses", "/files"])
+def test_what_the_official_class_retries_at_one_url_is_retried(path, status):
+    faults = [lambda each: each.reply(status, {"error": {"message": "not now"}}) if status else each.cut()]
+
+    def handle(exchange):
+        exchange.read()
+        (faults.pop() if faults and exchange.command == "POST" else lambda each: each.reply(200, LISTING))(exchange)
+
+    with raw_http(handle) as address, OpenAI(base_url=f"http://{address}/v1", api_key="none") as llm:
+        assert json.loads(llm.post(path, cast_to=str, body={"model": "m", "messages": MESSAGES})) == LISTING
+    assert not faults
+
+
+def test_a_servers_own_503_is_not_waited_out(chat):
+    script = Script(WORDS, faults=[lambda exchange, _: exchange.reply(503, {"error": {"message": "overloaded"}})] * 9)
+    with replicas(script, 1) as target, pytest.raises(openai.InternalServerError, match="overloaded"):
+        chat(base_url=f"http://{target}/v1")
+    assert len(script.requests) == Policy().max_attempts
+
+
+def test_a_host_in_no_proxy_is_still_ours(chat, monkeypatch):
+    with replicas(Script(WORDS, faults=[after(2)]), 1) as target:
+        host = target.replace("127.0.0.1", "localhost")
+        monkeypatch.setenv("no_proxy", host)
+        assert chat(base_url=f"http://{host}/v1") == "One two three"
+
+
 def test_each_replica_is_sent_its_own_name(seen):
     addresses, requests = seen
     with OpenAI(base_url=f"{','.join(addresses)}/openai/v1", api_key="none") as llm:
@@ -141,6 +170,7 @@ def test_without_a_base_url_or_with_an_http_client_it_is_the_official_class(monk
         OpenAI(api_key="none", base_url="a:1,b:x/v1")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_official_class_resumes_over_our_transport():
     with replicas(Script(WORDS, faults=[after(2)])) as target, httpx.Client(transport=Transport(target)) as http:
         llm = openai.OpenAI(base_url="http://llm/v1", api_key="none", http_client=http)

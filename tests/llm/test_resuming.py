@@ -96,6 +96,7 @@ def test_a_completion_is_continued_within_the_servers_own_limit(http, owner, lim
         ({}, {"grammar": "root ::= .*"}),
         ({}, {"tools": TOOLS}),
         ({}, {"n": 2}),
+        ({}, {"logprobs": True}),
         ({}, {"a_constraint_of_next_year": "x"}),
         ({}, {"messages": [*MESSAGES, {"role": "assistant", "content": "One"}]}),
     ],
@@ -195,6 +196,61 @@ def test_a_stream_that_ends_without_finishing_was_cut(http, ending):
     assert read(http, script).summary == unbroken(script).summary
 
 
+def test_a_server_that_gives_no_finish_reason_is_believed_once_a_replay_ends_at_the_same_place(http):
+    for policy, requests in ((None, 2), (Policy(resume_streams=False), 1)):
+        script = Script(WORDS, owner="", deltas=[text("A", "B")])
+        heard = read(http, script, policy=policy)
+        assert (heard.text, heard.summary["done"], len(script.requests)) == ("AB", [0], requests)
+
+
+@pytest.mark.parametrize("then", [lambda exchange, rest: exchange.cut(), ending_with()])
+def test_a_cut_after_the_finish_reason_does_no_harm_if_no_usage_is_owed(http, then):
+    script = Script(WORDS, faults=[after(3, then)], deltas=[text("A", "B") + finish()])
+    heard = read(http, script, stream_options={})
+    assert (heard.text, heard.summary["reasons"], len(script.requests)) == ("AB", ["stop"], 1)
+
+
+def test_such_a_finish_reason_does_not_wait_for_the_end_of_the_stream(http):
+    script = Script(WORDS, faults=[after(2, lambda exchange, _: exchange.rfile.read(1))], deltas=[text("A") + finish()])
+    with replicas(script) as target, http(target).stream("POST", CHAT, json=request(stream_options={})) as response:
+        assert any('"stop"' in line for line in response.iter_lines())
+
+
+def test_a_finish_that_waited_for_usage_is_delivered_if_no_replica_can_add_that(http):
+    def script(*then):
+        return Script(WORDS, owner="", faults=[after(2, *then)], deltas=[text("A") + finish(), text("X") + finish()])
+
+    assert read(http, script(ending_with())).summary["reasons"] == ["stop"]
+    heard, _ = read_until_error(http, script())
+    assert (heard.text, heard.summary["reasons"]) == ("A", ["stop"])
+
+
+def test_a_stream_that_ends_with_a_choice_missing_was_cut(http):
+    choices = text("A") + finish() + text("B", index=1) + finish(index=1)
+    script = Script(WORDS, faults=[after(2, ending_with())], deltas=[choices])
+    assert read(http, script, n=2, stream_options={}).summary["reasons"] == ["stop", "stop"]
+
+
+@pytest.mark.parametrize("events", range(1, 7))
+def test_a_replay_gives_each_log_probability_and_each_choices_usage_once(http, events):
+    """llama.cpp gives usage for each choice. A token that is half a character has no text."""
+
+    def token(name, content):
+        return {"choices": [{"index": 0, "delta": {"content": content}, "logprobs": {"content": [{"token": name}]}}]}
+
+    chunks = [token("A", "A"), token("b1", ""), token("b2", "é"), {"choices": finish(index=0)}]
+    chunks += [{"choices": [], "usage": {"choice": 0}}, {"choices": text("B", index=1)}, {"choices": finish(index=1)}]
+    chunks += [{"choices": [], "usage": {"choice": 1}}]
+    faults = [after(0, ending_with(*chunks[:events])), after(0, ending_with(*chunks, b"[DONE]"))]
+    assert read(http, Script(WORDS, faults=faults), n=2, logprobs=True).chunks == chunks
+
+
+def test_a_servers_error_is_named_if_the_stream_cannot_be_resumed_after_it(http):
+    failing = after(1, ending_with({"error": {"message": "out of memory"}}))
+    _, error = read_until_error(http, Script(WORDS, owner="", faults=[failing], deltas=[text("A"), text("X")]))
+    assert "different answer" in str(error) and "out of memory" in str(error)
+
+
 def test_a_full_queue_that_comes_as_an_event_sends_the_call_elsewhere(http):
     full = {"error": {"object": "error", "message": "The request queue is full.", "code": 503}}
     script = Script(WORDS, owner="sglang", faults=[after(0, ending_with(full, b"[DONE]"))])
@@ -202,8 +258,9 @@ def test_a_full_queue_that_comes_as_an_event_sends_the_call_elsewhere(http):
 
 
 @pytest.mark.parametrize("events", [0, 3])
-def test_an_error_in_the_request_is_passed_on_as_it_came(http, events):
-    error = {"error": {"code": 400, "message": "the request exceeds the available context size"}}
+@pytest.mark.parametrize("kind", [{"code": 400}, {"code": "context_length_exceeded", "type": "invalid_request_error"}])
+def test_an_error_in_the_request_is_passed_on_as_it_came(http, events, kind):
+    error = {"error": {**kind, "message": "the request exceeds the available context size"}}
     script = Script(WORDS, faults=[after(events, ending_with(error))])
     assert read(http, script).chunks[-1] == error
     assert len(script.requests) == 1

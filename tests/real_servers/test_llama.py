@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from resilient_infer import Policy, openai as ours
+from resilient_infer import Policy, cli, openai as ours
 from resilient_infer._core import lateness
 from resilient_infer.events import Resent
 
@@ -81,12 +81,13 @@ def test_a_schema_is_completed_validly_or_raises(llamas, temperature):
             assert is_trip(json.loads(got.text))
 
 
-def test_a_server_that_would_start_a_new_answer_is_given_a_replay(launch, unbroken):
-    with (
-        launch(Llama, "ab", ["--no-prefill-assistant"]) as replicas,
-        calling("sync", servers.restore(replicas)) as caller,
-    ):
-        assert interrupted(caller.stream(), replicas, signal.SIGKILL)[0] == unbroken["chat"]
+def test_a_request_with_a_field_that_we_do_not_know_is_replayed(llamas, unbroken):
+    before = {each: each.metric("tokens_predicted_total") for each in llamas}
+    with calling("sync", llamas) as caller:
+        got, _ = interrupted(caller.stream(extra_body={"unheard_of": 1}), llamas, signal.SIGKILL)
+    assert got == unbroken["chat"]
+    generated = [each.metric("tokens_predicted_total") - before[each] for each in llamas if each.is_running()]
+    assert sorted(generated) == [0, GREEDY["max_tokens"]]
 
 
 def test_a_long_prefill_and_a_slow_reader_break_nothing(llamas, events, record_property):
@@ -155,8 +156,6 @@ def test_turns_from_new_processes_find_their_prefix_and_conversations_spread(lla
 
 
 def test_the_doctor_recognises_it_and_generates_nothing(llamas, capsys):
-    from resilient_infer import cli
-
     decoded = [each.metric("n_decode_total") for each in llamas]
     assert cli.main(["doctor", url(llamas), "--model", "chat", "--json", "--timeout", "20"]) == 0
     found = [(each["server"], each["cut_streams"]) for each in json.loads(capsys.readouterr().out)["replicas"]]

@@ -1,5 +1,6 @@
 """Which requests are sent again, where they go, and what the caller gets when no replica answers."""
 
+import gzip
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,19 @@ def test_a_body_that_has_been_read_is_not_resent_even_with_proof_that_it_did_not
         assert http(target, base_url="http://other").post("/predictions/m", files={"data": b"a"}).status_code == 200
     assert server.bodies[0] == b"a"
     assert server.bodies[1] == server.bodies[2]
+
+
+def test_a_compressed_v2_request_may_be_a_step_of_a_sequence_and_is_not_resent(http):
+    server, body = Faulty(cut), gzip.compress(b'{"parameters": {"sequence_id": 7}}')
+    with raw_http(server, 2) as target, pytest.raises(httpx.RemoteProtocolError):
+        http(target).post("/v2/models/m/infer", content=body, headers={"Content-Encoding": "gzip"})
+    assert server.bodies == [body]
+
+
+def test_a_503_from_an_unknown_route_is_not_waited_out(http):
+    with raw_http(server := Faulty(*[replying(503)] * 9)) as target:
+        assert http(target).get("/anything").status_code == 503
+    assert len(server.bodies) == Policy().max_attempts
 
 
 def test_the_last_error_reply_is_returned(http):
