@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The servers' scripts use uv if they find it.
+# The scripts that install packages use uv if they find it.
 WITH_UV := PATH="$(abspath $(BIN)):$$PATH"
 PYTEST := $(WITH_UV) $(BIN)/pytest
 # Most tests wait for servers, so even two cores keep three files going.
@@ -42,14 +42,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict
 
 # The quick suite, at both ends of the supported range of Python and of each dependency.
-compat:
+compat: $(BIN)/uv
 	$(MAKE) --jobs 2 --output-sync compat-oldest compat-newest
 
-compat-oldest:
-	bash tests/compat.sh oldest
+compat-oldest: $(BIN)/uv
+	$(WITH_UV) bash tests/compat.sh oldest
 
-compat-newest:
-	bash tests/compat.sh newest
+compat-newest: $(BIN)/uv
+	$(WITH_UV) bash tests/compat.sh newest
 
 # The versions in the environments that tests build. ARGS=--upgrade takes the latest.
 pins: $(VENV)/.dev
@@ -65,6 +65,9 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[dev]'
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/uv
+	$(WITH_UV) bash tests/pip_install.sh $(BIN)/python -e '.[dev]'
 	@touch $@

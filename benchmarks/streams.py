@@ -5,12 +5,13 @@ import json
 import signal
 import time
 from collections import Counter
+from operator import methodcaller
 
 import openai
 
 from resilient_infer import openai as our_openai
 from tests.support import servers
-from tests.support.chats import ENDLESS, GREEDY, STORY, STREAM, TRIP, calling, interrupted, is_trip, summary
+from tests.support.chats import ENDLESS, GREEDY, STREAM, TRIP, calling, interrupted, is_trip, summary
 
 from .bench import interleaved
 from .llm_clients import AsyncReader, Reader
@@ -154,19 +155,24 @@ def affinity(bench):
 
 
 def cpu(bench):
-    _, variants = _fleet(bench)
-    for (kind, reader), streams in itertools.product(zip(KINDS, (Reader, AsyncReader), strict=True), (1, 8)):
-        tokens, rounds = bench.size((48, 7), (4, 1))
-        fields = GREEDY | STREAM | ENDLESS | {"max_tokens": tokens}
-        requests = [
-            fields | {"messages": [{"role": "system", "content": str(each)}, *STORY]} for each in range(streams)
-        ]
+    """A process that HAProxy wakes uses far less CPU than one that the server wakes, so like is set beside like."""
+    replicas, fleet = _fleet(bench)
+    variants = {
+        OURS: (our_openai.__name__, fleet[OURS][1]),
+        "the SDK": (openai.__name__, *(f"http://{each.http_address}/v1" for each in replicas)),
+        "ours behind HAProxy": (our_openai.__name__, fleet[PEER][1]),
+        PEER: (openai.__name__, fleet[PEER][1]),
+    }
+    tokens, rounds = bench.size((48, 5), (4, 1))
+    fields = GREEDY | STREAM | ENDLESS | {"max_tokens": tokens}
+    for (kind, reader), streams in itertools.product(zip(KINDS, (Reader, AsyncReader), strict=True), (1, 6)):
+        requests = [fields | {"messages": [{"role": "user", "content": f"Tell story {n}"}]} for n in range(streams)]
         with bench.part() as part:
-            workers = {name: part.worker(reader, each.__name__, url) for name, (each, url) in variants.items()}
-            for worker in workers.values():
-                for _ in range(bench.size(8, 1)):  # after which ours is ready to hedge
-                    worker.call("read", [requests[0] | {"max_tokens": 2}])
-            measured = interleaved(workers, rounds, lambda worker: 1e6 * worker.call("read", requests))  # noqa: B023
-        beside = "; ".join(f"{name} {middle(each, ' µs')}" for name, each in measured.items())
+            workers = {name: part.worker(reader, *each) for name, each in variants.items()}
+            for worker, _ in itertools.product(workers.values(), range(bench.size(9, 1))):
+                worker.call("read", [requests[0] | {"max_tokens": 2}])  # after these, ours is ready to hedge
+            measured = interleaved(workers, rounds, methodcaller("call", "read", requests))
         case = f"CPU per token, {kind}, {streams} stream{'s' * (streams > 1)}"
-        yield Result(case, ratios(measured[OURS], measured[PEER]), " times", beside, at_most=1.15)
+        for subject, peer, where in ((OURS, "the SDK", ""), ("ours behind HAProxy", PEER, ", both behind HAProxy")):
+            beside = "; ".join(f"{name} {middle(measured[name], ' µs')}" for name in (subject, peer))
+            yield Result(case + where, ratios(measured[subject], measured[peer]), " times", beside, at_most=1.15)

@@ -32,14 +32,14 @@ if [ ! -x "$venv/bin/python" ]; then
     python=$(find_python)
     "$python" -m venv "$venv"
 fi
-install=("$venv/bin/python" -m pip install --quiet --no-compile)
+install=(bash tests/pip_install.sh "$venv/bin/python")
 if [ "$1" = oldest ]; then
     "${install[@]}" packaging tomli
     "$venv/bin/python" -m tests.floors constraints >"$venv/floors.txt"
     "${install[@]}" --editable '.[test]' --constraint "$venv/floors.txt"
     "$venv/bin/python" -m tests.floors check
 else
-    "${install[@]}" --editable '.[test]' --upgrade --upgrade-strategy eager
+    "${install[@]}" --editable '.[test]' --upgrade
 fi
 "$venv/bin/python" -m pip list 2>/dev/null | grep -E '^(tritonclient|grpcio|protobuf|numpy) '
 # The core uses only the standard library, so its long simulations are left to the main suite.

@@ -35,7 +35,7 @@ def test_the_demo_runs(source, tmp_path, origin):
         (requirement,) = (source / "dist").glob("*.whl")
         with zipfile.ZipFile(requirement) as wheel:
             assert "resilient_infer/py.typed" in wheel.namelist()
-    programs = make_environment(tmp_path / "venv", sys.executable, [requirement])
+    programs = make_environment(tmp_path / "venv", sys.executable, [requirement], with_pip=origin == "git")
     shutil.rmtree(source)
 
     demo = subprocess.run([programs / "resilient-infer", "demo"], cwd=tmp_path, capture_output=True, text=True)

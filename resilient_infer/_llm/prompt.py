@@ -55,8 +55,8 @@ class Prompt:
     def choices(self) -> int:
         """How many the answer should have. A completion may be asked of a list of prompts, or of one in tokens."""
         given, each = self.fields.get("prompt"), self.fields.get("n")
-        is_list = not self.is_chat and isinstance(given, list) and given and not isinstance(given[0], int)
-        return (len(given) if is_list and given else 1) * (each if isinstance(each, int) else 1)
+        prompts = sum(not isinstance(item, int) for item in given) if isinstance(given, list) else 1
+        return max(1, prompts) * (each if isinstance(each, int) else 1)
 
     @property
     def stops(self) -> list[str]:

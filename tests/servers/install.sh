@@ -24,16 +24,8 @@ install_once() {
 
 # Nothing is resolved, so a release that comes out later changes nothing.
 python_packages() {
-    local python venv=$1/venv
-    python=$("$server_python" -c 'import sys; print(sys.executable)')
-    rm -rf "$venv"
-    # Most of what is installed is never imported, so only the first start compiles anything.
-    # pip is the fallback also where only its own settings lead to an index.
-    if ! { uv venv --quiet --no-project --python "$python" "$venv" &&
-        uv pip install --quiet --python "$venv/bin/python" --no-deps --requirement "$pins"; } 2>/dev/null; then
-        "$python" -m venv --clear "$venv"
-        "$venv/bin/python" -m pip install --quiet --no-compile --no-deps --requirement "$pins"
-    fi
+    "$server_python" -m venv --clear --without-pip "$1/venv"
+    bash "$servers/../pip_install.sh" "$1/venv/bin/python" --no-deps --requirement "$pins"
 }
 
 conda_packages() {
