@@ -45,7 +45,7 @@ ROWS = {
     "llm-faults": (streams.faults, 200),
     "llm-healthy": (streams.healthy, 60),
     "llm-affinity": (streams.affinity, 120),
-    "llm-cpu": (streams.cpu, 150),
+    "llm-cpu": (streams.cpu, 480),
     "core-scale": (core_scale.core_scale, 30),
 }
 PACKAGES = ("tritonclient", "grpcio", "httpx", "numpy", "openai")

@@ -163,7 +163,7 @@ def cpu(bench):
         "ours behind HAProxy": (our_openai.__name__, fleet[PEER][1]),
         PEER: (openai.__name__, fleet[PEER][1]),
     }
-    tokens, rounds = bench.size((48, 5), (4, 1))
+    tokens, rounds = bench.size((96, 3), (4, 1))
     fields = GREEDY | STREAM | ENDLESS | {"max_tokens": tokens}
     for (kind, reader), streams in itertools.product(zip(KINDS, (Reader, AsyncReader), strict=True), (1, 6)):
         requests = [fields | {"messages": [{"role": "user", "content": f"Tell story {n}"}]} for n in range(streams)]

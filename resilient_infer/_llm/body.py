@@ -48,7 +48,7 @@ class TokenBody(Body):
             if reader.answer is None or not reader.answer.can_pass_unread(piece):
                 return self._read(reader, may_deliver, piece)
             if self._is_source(reader, may_deliver(self._may_resume)):
-                self._transcript.add_unread(piece)
+                self._transcript.add(piece)
                 self.inbox.put(piece)
             return None
 
@@ -66,7 +66,7 @@ class TokenBody(Body):
                 self.inbox.put(item)
             else:
                 for event in item:
-                    self._transcript.add(event)
+                    self._transcript.add(event.raw)
                 self.inbox.put(b"".join(event.raw for event in item))
         return None
 

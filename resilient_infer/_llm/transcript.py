@@ -10,8 +10,8 @@ from .events import FINISH, Channel, Event
 PLAIN_TEXT = ((0, "content"), (0, "text"))  # of a chat, and of a completion
 _IDENTITY = ("id", "created", "model")
 _UNREADABLE = (0, "unreadable")  # no reply repeats this channel, so the stream cannot be resumed
-# Parsing many events at once takes a fifth of the CPU of parsing each as it comes, when the caches have gone cold.
-MAX_UNREAD = 128
+# Most streams are never cut, so events are parsed only when it is needed, or when this many take too much memory.
+MAX_UNREAD = 512
 
 
 @dataclass(slots=True)
@@ -23,21 +23,17 @@ class Transcript:
     figures: int = 0  # chunks that had only figures
     _unread: list[bytes] = field(default_factory=list)
 
-    def add_unread(self, raw: bytes) -> None:
-        """The fields lack this event until there is a call of another method."""
+    def add(self, raw: bytes) -> None:
+        """Takes one event. The fields are up to date only in a `copy`."""
         self._unread.append(raw)
         if len(self._unread) >= MAX_UNREAD:
             self._catch_up()
-
-    def add(self, event: Event) -> None:
-        self._catch_up()
-        self._add(event)
 
     def _catch_up(self) -> None:
         unread, self._unread = self._unread, []
         for event in map(Event.parse, unread):
             self._add(event)
-            if event.chunk is None:
+            if event.data and event.chunk is None:
                 self.texts[_UNREADABLE] = ["?"]
 
     def _add(self, event: Event) -> None:

@@ -45,7 +45,7 @@ class Reader(Protocol):
 
 class Body:
     def __init__(self, new_reader: Callable[[], Reader], condition: Condition) -> None:
-        self.new_reader, self._condition = new_reader, condition
+        self.new_reader, self._condition, self.notify = new_reader, condition, condition.notify
         self.inbox: Inbox[Any] = Inbox(MAX_QUEUED, condition.notify)
 
     def receive(self, reader: Any, may_deliver: MayDeliver, piece: Any) -> Reply | None:

@@ -77,7 +77,8 @@ class Items(_Items[ThreadDriver]):
             raise InheritedError
         try:
             while (item := self._poll()) is None:
-                self._condition.wait_for(self._inbox.has_news)
+                if (loan := self.runner.loan) is None or not loan.read():
+                    self._condition.wait_for(lambda: self._inbox.has_news() or self.runner.loan is not loan)
         except BaseException:  # Ctrl-C
             self.leave()
             raise

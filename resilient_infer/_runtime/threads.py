@@ -16,9 +16,10 @@ from .._core.endpoints import Attempt
 from .._core.terms import Ending
 from .._threads import elastic_pool
 from .._transport.base import Cancel, Connection, Headers, Reply, Sent
-from .._transport.streamed import Streamed
+from .._transport.streamed import Read, Streamed
 from .blocking import is_brief, should_block
 from .body import Body, Subrequest
+from .lending import Loan
 from .pool import Slot
 from .request import time_until
 from .runner import CallRunner, keep_handle
@@ -31,6 +32,7 @@ FEW_AHEAD = 2  # from this many attempts on a connection, they overlap, and so k
 class ThreadDriver(CallRunner):
     _wakes: queue.SimpleQueue[None] | None = None  # for a caller that waits in `run`
     _may_block = True
+    loan: Loan | None = None  # the latest, for a caller that waits for items
 
     def run(self, token: CancelToken | None = None) -> Ending:
         if token is not None:
@@ -181,9 +183,28 @@ class ThreadDriver(CallRunner):
 
     def _read(self, body: Body, attempt: Attempt, connection: Connection, headers: Headers, sent: Sent | None) -> Reply:
         reader, may_deliver = body.new_reader(), partial(self.may_deliver, attempt)
+        loan: Loan | None = None
+
+        def offer(cancel: Cancel) -> None:
+            def cancel_and_recall() -> None:
+                cancel()
+                if (lent := loan) is not None:
+                    lent.recall()
+
+            keep_handle(attempt, cancel_and_recall)
+
+        def lend(read: Read) -> Reply | None:
+            nonlocal loan
+            if not (self._may_lend(attempt) and body.inbox.is_nearly_empty()):
+                return None
+            self.loan = loan = Loan(read)
+            body.notify()
+            ending, loan = loan.wait(), None
+            return ending
 
         def receive(piece: Any) -> Reply | None:
-            if (ending := body.receive(reader, may_deliver, piece)) is None and not body.inbox.has_room():
+            # A caller that reads for itself cannot wait for room, and reads only when there is some.
+            if (ending := body.receive(reader, may_deliver, piece)) is None and not (loan or body.inbox.has_room()):
                 self.runtime.decide(attempt.mark_paused, True)
                 body.wait_for_room()
                 self.runtime.decide(attempt.mark_paused, False)
@@ -191,6 +212,10 @@ class ThreadDriver(CallRunner):
 
         step: Subrequest | Reply = reader.begin(self.request.message)
         while isinstance(step, Subrequest):
-            message = Streamed(step.message, receive) if step.is_streamed else step.message
-            step = reader.end(connection.call(message, headers, step.timeout, partial(keep_handle, attempt), sent))
+            message = Streamed(step.message, receive, lend) if step.is_streamed else step.message
+            step = reader.end(connection.call(message, headers, step.timeout, offer, sent))
         return step
+
+    def _may_lend(self, attempt: Attempt) -> bool:
+        """Only its cancellation can free a caller that reads it, so it must not be one that is left to run on."""
+        return attempt.output is not None and not (attempt.aborted or attempt.spared_for)

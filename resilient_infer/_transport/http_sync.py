@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 import ssl
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
@@ -41,15 +42,15 @@ class SocketLink:
             self._socket = None
 
     def exchange(self, message: Any, headers: Headers, timeout: float | None, hold: Hold, sent: Sent | None) -> Reply:
-        message, receive = (message.request, message.receive) if isinstance(message, Streamed) else (message, None)
-        builder = ReplyBuilder(self._origin.settings, receive is not None)
-        return self._send(self._origin.request_for(message, headers), builder, receive, timeout, hold, sent)
+        message, streamed = (message.request, message) if isinstance(message, Streamed) else (message, None)
+        builder = ReplyBuilder(self._origin.settings, streamed is not None)
+        return self._send(self._origin.request_for(message, headers), builder, streamed, timeout, hold, sent)
 
     def _send(
         self,
         request: Request,
         builder: ReplyBuilder,
-        receive: Receive | None,
+        streamed: Streamed | None,
         timeout: float | None,
         hold: Hold,
         sent: Sent | None,
@@ -70,8 +71,10 @@ class SocketLink:
                     reply = transfer.step()
                 except (OSError, TooLarge) as error:
                     reply, transfer = origin.failure(error, builder, is_connected, timeout), None
-                if receive is not None:  # also after a failure, for the pieces that came before it
-                    reply = self._hand_over(builder, receive) or reply
+                if streamed is not None:  # also after a failure, for the pieces that came before it
+                    reply = self._hand_over(builder, streamed.receive) or reply
+                    if reply is None and transfer is not None and streamed.lend is not None:
+                        reply = streamed.lend(partial(self._read_on, transfer, builder, streamed.receive, timeout))
         finally:
             hold.take(None)
             if transfer is None or not transfer.is_reusable:
@@ -79,6 +82,15 @@ class SocketLink:
         if is_new and not (hold.cancelled or builder.status) and origin.may_have_refused_certificate(reply):
             return origin.explain(request, reply, timeout)
         return reply
+
+    def _read_on(
+        self, transfer: Transfer, builder: ReplyBuilder, receive: Receive, timeout: float | None
+    ) -> Reply | None:
+        try:
+            reply = transfer.step()
+        except (OSError, TooLarge) as error:
+            reply = self._origin.failure(error, builder, True, timeout)
+        return self._hand_over(builder, receive) or reply
 
     def _hand_over(self, builder: ReplyBuilder, receive: Receive) -> Reply | None:
         """Returns how the exchange ends, if it ends here."""
