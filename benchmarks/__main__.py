@@ -41,11 +41,11 @@ ROWS = {
     "kserve-client": (cost.kserve_client, 30),
     "kserve-scaling": (scaling.kserve_scaling, 75),
     "restart": (restart.restart, 50),
-    "httpx-restart": (restart.over_httpx, 90),
-    "llm-faults": (streams.faults, 200),
+    "httpx-restart": (restart.over_httpx, 55),
+    "llm-faults": (streams.faults, 135),
     "llm-healthy": (streams.healthy, 60),
-    "llm-affinity": (streams.affinity, 120),
-    "llm-cpu": (streams.cpu, 480),
+    "llm-affinity": (streams.affinity, 190),
+    "llm-cpu": (streams.cpu, 410),
     "core-scale": (core_scale.core_scale, 30),
 }
 PACKAGES = ("tritonclient", "grpcio", "httpx", "numpy", "openai")

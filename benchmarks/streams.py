@@ -6,6 +6,7 @@ import signal
 import time
 from collections import Counter
 from operator import methodcaller
+from random import Random
 
 import openai
 
@@ -131,7 +132,9 @@ def affinity(bench):
     hits = {name: [] for name in variants}
     for name, (module, base_url) in variants.items():
         conversations, earlier = [conversation() for _ in range(bench.size(7, 1))], {}
-        for _, (number, messages) in itertools.product(range(4), enumerate(conversations)):
+        turns = [*enumerate(conversations)] * 4
+        Random(0).shuffle(turns)  # in a fixed order, a balancer that takes turns would always hit or always miss
+        for number, messages in turns:
             with bench.part() as part:
                 answer, tokens, cached = part.worker(Reader, module.__name__, base_url).call("turn", request(messages))
             hits[name] += [cached >= earlier[number]] if number in earlier else []

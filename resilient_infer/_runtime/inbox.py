@@ -50,9 +50,5 @@ class Inbox(Generic[T]):
     def has_news(self) -> bool:
         return self.end is not None or (bool(self._items) and not self._is_discarding)
 
-    def is_nearly_empty(self) -> bool:
-        """Whether the caller keeps up. It may not have had time to take the latest item."""
-        return len(self._items) <= 1
-
     def has_room(self) -> bool:
         return self._put - self._taken < self._capacity or self._is_discarding or self.end is not None

@@ -11,7 +11,7 @@ import threading
 from .._transport.base import Reply
 from .._transport.streamed import Read
 
-# Nobody listens while the caller is away, so twice this must be well under the gap that counts as a stall.
+# Nobody listens while the caller is away, so twice this must be less than the gap that counts as a stall.
 RECALL_AFTER = 1.0
 
 

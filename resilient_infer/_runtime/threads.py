@@ -195,7 +195,7 @@ class ThreadDriver(CallRunner):
 
         def lend(read: Read) -> Reply | None:
             nonlocal loan
-            if not (self._may_lend(attempt) and body.inbox.is_nearly_empty()):
+            if not self._may_lend(attempt):
                 return None
             self.loan = loan = Loan(read)
             body.notify()

@@ -153,7 +153,8 @@ class _AuthLink(SocketLink):
         if not self.is_alive():
             self.close()
         ours, builder = rounds.prepare(request)
-        reply = self._send(ours, builder, rounds.receive and receive, rounds.time_left(), hold, sent)
+        streamed = None if rounds.receive is None else Streamed(ours, receive)
+        reply = self._send(ours, builder, streamed, rounds.time_left(), hold, sent)
         if failure := rounds.failure(reply):
             return failure, None
         return reply, answer(_as_response(reply, request))
