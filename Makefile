@@ -6,24 +6,26 @@ WITH_UV := PATH="$(abspath $(BIN)):$$PATH"
 PYTEST := $(WITH_UV) $(BIN)/pytest
 # Most tests wait for servers, so even two cores keep three files going.
 TOGETHER := --numprocesses 3 --dist loadfile
+NOT_QUICK := triton or infrastructure or servers or install
+NOT_IN_COMPAT := $(NOT_QUICK) or once
 
 .PHONY: demo soak bench test quick lint compat compat-oldest compat-newest pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/resilient-infer demo
 
-# Everything. The first run installs the servers.
+# Everything. The first run installs the servers. BESIDE_COMPAT=1 leaves out what `make compat` runs.
 test: $(VENV)/.dev
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	$(PYTEST) $(TOGETHER) -m "not alone"
+	$(PYTEST) $(TOGETHER) -m "not alone$(if $(BESIDE_COMPAT), and ($(NOT_IN_COMPAT)))"
 	$(PYTEST) -m alone
 endif
 
 # Without real servers or installs.
 quick: $(VENV)/.dev
-	$(PYTEST) $(TOGETHER) -m "not (triton or infrastructure or servers or install)" $(ARGS)
+	$(PYTEST) $(TOGETHER) -m "not ($(NOT_QUICK))" $(ARGS)
 
 SECONDS ?= 600
 SEED ?= 1
@@ -32,7 +34,7 @@ SEED ?= 1
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak --seconds $(SECONDS) --seed $(SEED)
 
-# About 25 minutes, on an idle machine. ARGS names rows; see docs/performance.md.
+# About 40 minutes, on an idle machine. ARGS names rows; see docs/performance.md.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -46,10 +48,10 @@ compat: $(BIN)/uv
 	$(MAKE) --jobs 2 --output-sync compat-oldest compat-newest
 
 compat-oldest: $(BIN)/uv
-	$(WITH_UV) bash tests/compat.sh oldest
+	$(WITH_UV) bash tests/compat.sh oldest "not ($(NOT_IN_COMPAT))"
 
 compat-newest: $(BIN)/uv
-	$(WITH_UV) bash tests/compat.sh newest
+	$(WITH_UV) bash tests/compat.sh newest "not ($(NOT_IN_COMPAT))"
 
 # The versions in the environments that tests build. ARGS=--upgrade takes the latest.
 pins: $(VENV)/.dev

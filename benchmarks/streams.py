@@ -74,7 +74,7 @@ def faults(bench):
         beside = f"a pause of {middle(pauses[OURS], ' s')}; a prefill takes {middle(prefills, ' s')}"
         if how == signal.SIGSTOP:
             extra = [pause - prefill for pause, prefill in zip(pauses[OURS], prefills, strict=True)]
-            beside += f"; {PEER} waits for its timeout of {TIMEOUT:g} s"
+            beside += f"; {PEER} ends after {middle(pauses[PEER], ' s')}, with a timeout of {TIMEOUT:g} s"
             yield Result("SIGSTOP mid-stream: the pause, less one prefill", extra, " s", beside, at_most=5)
         else:
             times = ratios(pauses[OURS], prefills)

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
-# Runs the quick suite at one end of the supported range.
+# Runs tests at one end of the supported range.
 #
-#   compat.sh oldest   the lowest Python and dependencies that pyproject.toml declares
-#   compat.sh newest   Python 3.13, and the latest dependencies
+#   compat.sh oldest MARKERS   the lowest Python and dependencies that pyproject.toml declares
+#   compat.sh newest MARKERS   Python 3.13, and the latest dependencies
 set -euo pipefail
 cd "$(dirname "$0")/.."
 case ${1:-} in
     oldest) version=$(sed -n 's/^requires-python = ">=\(.*\)"$/\1/p' pyproject.toml) ;;
     newest) version=3.13 ;;
-    *) echo "usage: compat.sh oldest | newest" >&2 && exit 2 ;;
+    *) echo "usage: compat.sh oldest|newest MARKERS" >&2 && exit 2 ;;
 esac
 venv=.venv-$version
 
@@ -42,6 +42,4 @@ else
     "${install[@]}" --editable '.[test]' --upgrade
 fi
 "$venv/bin/python" -m pip list 2>/dev/null | grep -E '^(tritonclient|grpcio|protobuf|numpy) '
-# The core uses only the standard library, so its long simulations are left to the main suite.
-long=(tests/core/test_{simulation,one_address,overload,hedging,membership,scale,never_worse,blame}.py)
-"$venv/bin/pytest" -q -m "not (triton or infrastructure or servers or install)" "${long[@]/#/--ignore=}"
+"$venv/bin/pytest" -q -m "$2"

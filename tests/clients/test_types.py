@@ -11,6 +11,8 @@ import pytest
 
 from .test_surface import MODULES, public_names
 
+pytestmark = pytest.mark.once
+
 pytest.importorskip("mypy")
 
 PROGRAM = """

@@ -9,6 +9,8 @@ from resilient_infer._core.terms import CallSpec, Kind, Listing
 
 from .world import LOST, REJECTED, WORKER_DIED, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 ONCE = Policy(idempotent=False)
 
 

@@ -8,6 +8,8 @@ from resilient_infer.events import HedgeWithheld, ReplicaChanged
 
 from .world import HTTP, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 
 def warmed(replicas=3, **options):
     world = World(replicas, **options)

@@ -13,6 +13,8 @@ from resilient_infer.events import LookupFailed
 
 from .world import HTTP, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 
 def probes(world):
     return sum(server.probes for server in world.servers.values())

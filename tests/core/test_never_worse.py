@@ -11,6 +11,8 @@ from resilient_infer._core.terms import Wire
 from . import overloading
 from .healthy import Batcher, Blocking, Queue, ours, round_robin, scenario
 
+pytestmark = pytest.mark.once
+
 SEEDS = int(os.environ.get("SEEDS", "60"))
 # Bursts on a narrow link, and queues behind long requests on blocking servers, where copies are hardest to hold back.
 HARD = [468, 487, 537, 648, 887]

@@ -11,6 +11,8 @@ from resilient_infer.events import ReplicaChanged
 
 from .world import HTTP, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 wires = pytest.mark.parametrize("wire", [Wire(), HTTP], ids=["grpc", "http"])
 
 

@@ -14,6 +14,8 @@ from .healthy import Batcher, ours
 from .overloading import TORCHSERVE, TORCHSERVE_HTTP, goodputs, in_time, workload
 from .world import HTTP, World, failed, run_together
 
+pytestmark = pytest.mark.once
+
 SERVICE, SECONDS = 0.1, 30
 
 

@@ -12,6 +12,8 @@ from resilient_infer._core.one_address import Front
 
 from .world import World, failed
 
+pytestmark = pytest.mark.once
+
 
 def start(world, count, models, **options):
     return [world.start(model=f"m{number % (models or count)}", **options) for number in range(count)]

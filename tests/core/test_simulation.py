@@ -11,6 +11,8 @@ from resilient_infer.events import CallFailed
 
 from .world import HTTP, MODES, World, failed
 
+pytestmark = pytest.mark.once
+
 SECONDS = 20
 
 

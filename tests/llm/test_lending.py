@@ -11,7 +11,7 @@ from resilient_infer import Transport
 from resilient_infer._runtime import lending
 
 from ..support.waiting import PATIENCE, wait_until
-from .scripted import CHAT, Heard, Script, after, replicas, request, unbroken
+from .scripted import CHAT, Heard, Script, after, replicas, request as chat_request, unbroken
 
 WORDS = ["One", " two", " three"]
 
@@ -31,13 +31,16 @@ def silent_until_closed(closed):
 def test_closing_the_client_frees_it(is_reading):
     with replicas(silent_until_closed(closed := threading.Event())) as target, ThreadPoolExecutor() as pool:
         with httpx.Client(transport=Transport(target), base_url="http://llm", timeout=None) as http:
-            call = pool.submit(http.post, CHAT, json=request())
+            call = pool.submit(http.post, CHAT, json=chat_request())
             assert is_reading.wait(PATIENCE)
         assert isinstance(call.exception(PATIENCE), httpx.ReadError)
         assert closed.wait(PATIENCE)
 
 
-def test_ctrl_c_frees_it_and_closes_the_connection(is_reading):
+def test_ctrl_c_frees_it_and_closes_the_connection(is_reading, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         assert is_reading.wait(PATIENCE)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -49,7 +52,7 @@ def test_ctrl_c_frees_it_and_closes_the_connection(is_reading):
     ):
         pool.submit(interrupt)
         with pytest.raises(KeyboardInterrupt):
-            http.post(CHAT, json=request())
+            http.post(CHAT, json=chat_request())
         assert closed.wait(PATIENCE)
 
 
@@ -60,7 +63,7 @@ def test_a_cut_is_mended_while_the_caller_is_away(monkeypatch):
     with (
         replicas(script) as target,
         httpx.Client(transport=Transport(target), base_url="http://llm") as http,
-        http.stream("POST", CHAT, json=request()) as response,
+        http.stream("POST", CHAT, json=chat_request()) as response,
     ):
         heard.raw = next(pieces := response.iter_bytes())
         away.set()

@@ -19,6 +19,7 @@ def executions(replicas):
     return collections.Counter(request for replica in replicas for request in replica.seen("started"))
 
 
+@pytest.mark.alone  # on a busy machine many calls are slow, and their useless copies spend the budget
 def test_hedges_win_and_their_losers_run_on(replicas, clients, events, record_property):
     client, answered_by = clients.new(replicas), {}
     for _ in range(30):
