@@ -23,6 +23,8 @@ from ..support.waiting import wait_until
 # The SDK has deprecated completions, which the servers still have.
 pytestmark = [pytest.mark.servers, pytest.mark.filterwarnings("ignore:deprecated")]
 
+LENGTH = 32  # tokens; the stream must still be running when a busy machine gets to sending the signal
+
 
 @pytest.fixture(scope="module")
 def _llamas(launch):
@@ -47,7 +49,7 @@ def calling(kind, replicas, **options):
 def unbroken(_llamas):
     """From the official class."""
     with chats.calling(openai, "sync", f"http://{url(servers.restore(_llamas)[:1])}") as caller:
-        return {route: summary(list(caller.stream(route))) for route in ("chat", "completions")}
+        return {route: summary(list(caller.stream(route, max_tokens=LENGTH))) for route in ("chat", "completions")}
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=lambda each: each.name)
@@ -56,18 +58,18 @@ def unbroken(_llamas):
 def test_a_stream_is_whole_whatever_stops_its_replica(llamas, unbroken, events, record_property, kind, route, how):
     generated = {each: each.metric("tokens_predicted_total") for each in llamas}
     with calling(kind, llamas) as caller:
-        got, pause = interrupted(caller.stream(route), llamas, how)
+        got, pause = interrupted(caller.stream(route, max_tokens=LENGTH), llamas, how)
     record_property("pause", pause)
     assert got == unbroken[route]
     [resent] = [each for each in events if isinstance(each, Resent)]
     [heir] = [each for each in llamas if each.owns(resent.replica)]
-    assert 0 < heir.metric("tokens_predicted_total") - generated[heir] < GREEDY["max_tokens"], "it was not continued"
+    assert 0 < heir.metric("tokens_predicted_total") - generated[heir] < LENGTH, "it was not continued"
 
 
 def test_a_sampled_stream_is_continued_within_its_limit(llamas):
     with calling("sync", llamas) as caller:
-        got, _ = interrupted(caller.stream(temperature=1, **ENDLESS), llamas, signal.SIGKILL)
-    assert (got.ids, got.reasons, got.usage[0][1]) == (1, ["length"], GREEDY["max_tokens"])
+        got, _ = interrupted(caller.stream(max_tokens=LENGTH, temperature=1, **ENDLESS), llamas, signal.SIGKILL)
+    assert (got.ids, got.reasons, got.usage[0][1]) == (1, ["length"], LENGTH)
 
 
 @pytest.mark.parametrize("temperature", [0, 2])
@@ -84,10 +86,10 @@ def test_a_schema_is_completed_validly_or_raises(llamas, temperature):
 def test_a_request_with_a_field_that_we_do_not_know_is_replayed(llamas, unbroken):
     before = {each: each.metric("tokens_predicted_total") for each in llamas}
     with calling("sync", llamas) as caller:
-        got, _ = interrupted(caller.stream(extra_body={"unheard_of": 1}), llamas, signal.SIGKILL)
+        got, _ = interrupted(caller.stream(max_tokens=LENGTH, extra_body={"unheard_of": 1}), llamas, signal.SIGKILL)
     assert got == unbroken["chat"]
     generated = [each.metric("tokens_predicted_total") - before[each] for each in llamas if each.is_running()]
-    assert sorted(generated) == [0, GREEDY["max_tokens"]]
+    assert sorted(generated) == [0, LENGTH]
 
 
 def test_a_long_prefill_and_a_slow_reader_break_nothing(llamas, events, record_property):
@@ -116,7 +118,7 @@ def test_calls_wait_for_a_server_that_is_still_loading(llamas, unbroken):
     llamas[0].kill()
     llamas[0].start()
     with calling("sync", llamas[:1], policy=Policy(max_wait=120)) as caller:
-        assert summary(list(caller.stream())) == unbroken["chat"]
+        assert summary(list(caller.stream(max_tokens=LENGTH))) == unbroken["chat"]
 
 
 def test_the_example_prints_a_story(llamas):
