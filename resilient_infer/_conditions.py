@@ -27,6 +27,8 @@ class ThreadCondition:
                 pass
 
     def wait_for(self, predicate: Predicate) -> None:
+        if predicate():
+            return
         woken, span = threading.Lock(), _signals.span() or -1
         woken.acquire()
         try:

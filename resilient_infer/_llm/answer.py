@@ -58,7 +58,7 @@ class Answer:
         yield from filter(None, (ready, ending))
 
     def end(self) -> Reply:
-        """The reply's body has ended, and not by a broken connection."""
+        """The reply's body has ended properly, or has broken off after an answer that is whole."""
         last = Event.parse(bytes(self._splitter.rest))  # some servers leave out the last blank line
         if self.is_foreign:
             return Reply("OK", last.raw)
@@ -100,11 +100,11 @@ class Answer:
         splice, held = self._splice, self._held
         if splice is None:
             held.append(event)
-        elif event.chunk is None:  # a comment, which says nothing before the new part has begun
-            held += [event] * self.has_output
         else:
-            rest = splice.apply(event)
-            held += [rest] if rest and (rest.pieces or rest.is_figures or self.has_output) else []
+            rest = event if event.chunk is None else splice.apply(event)
+            # Comments and emptied chunks say nothing before the new part has begun.
+            if rest is not None and (rest.pieces or rest.is_figures or self.has_output):
+                held.append(rest)
         if splice is not None and not splice.has_caught_up:
             return
         self.is_whole |= self._is_finished and self._means_its_finishes and not self._owes_more
