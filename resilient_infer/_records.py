@@ -38,6 +38,7 @@ class Reason(str, Enum):
     OUTAGE = "no replica became available"
     BAD_TARGET = "the target's replicas cannot be listed"
     TOO_MANY_WAITERS = "too many calls were already waiting"
+    NO_DESCRIPTORS = "this process has run out of file descriptors"
     OVERLOAD = "the replicas were too busy to answer before the deadline"
     SEQUENCE_LOST = "the replica that held the sequence was lost"
     PARTIAL = "some replicas made the change and others did not"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import httpx
 from numpy.typing import ArrayLike
 
 from ._cancel import CancelToken
+from ._native import mapping
 from ._native.calls import Calls, Inference, Options, Prepared, checked_token
 from ._native.connections import Keys
 from ._native.headers import GivenHeaders
@@ -21,8 +22,7 @@ from ._native.streams import AsyncStream, Stream
 from ._native.tls import Tls
 from ._pickling import PicklesAsSettings
 from ._records import Replica
-from ._runtime.tasks import TaskDriver
-from ._runtime.threads import ThreadDriver
+from ._triton import dispatch
 from .discovery._target import Url
 from .policy import Policy
 
@@ -145,6 +145,37 @@ class Client(_Base):
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return Stream(self._session, prepared, checked_token(cancel))
 
+    def map(
+        self,
+        model: str,
+        requests: Iterable[Any],
+        *,
+        timeout: float | None = None,
+        concurrency: int | None = None,
+        errors: Literal["raise", "return"] = "raise",
+        progress: bool | Callable[[int], object] | None = False,
+        total: int | None = None,
+        outputs: Sequence[str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
+        request_id: str = "",
+        version: str | int | None = None,
+        headers: GivenHeaders = None,
+        idempotent: bool | None = None,
+        cancel: CancelToken | None = None,
+    ) -> Generator[Any, None, None]:
+        """Yields a result for each request, in order: as `infer` does or, where the protocol lacks it, as `predict`.
+
+        It reads `requests` as it goes. Without a `concurrency` it finds how many calls keep the fleet full. `timeout`
+        is for each request, and does not run while that queues here. With `errors="return"`, a request that fails
+        yields its `InferenceError`. `progress` is True for a bar, or a function that is given the count of results.
+        `total` tells the bar how many a generator has. Closing or dropping the generator cancels its calls.
+        """
+        inference = Inference(idempotent, None, False, False, outputs, parameters, input_parameters, request_id)
+        job = mapping.new_job(self._calls, model, Options(version, timeout, headers), inference, concurrency, errors)
+        report = mapping.new_progress(model, requests, progress, total)
+        return mapping.results(job, mapping.iterator(requests), report, checked_token(cancel))
+
     def is_ready(
         self,
         model: str | None = None,
@@ -180,7 +211,7 @@ class Client(_Base):
         self.close()
 
     def _run(self, prepared: Prepared[T], cancel: CancelToken | None) -> T:
-        return prepared.conclude(ThreadDriver(self._session, prepared.request).run(checked_token(cancel)))
+        return prepared.conclude(dispatch.for_inference(self._session, prepared.request).run(checked_token(cancel)))
 
 
 class AsyncClient(_Base):
@@ -251,6 +282,30 @@ class AsyncClient(_Base):
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return AsyncStream(self._session, prepared)
 
+    def map(
+        self,
+        model: str,
+        requests: Iterable[Any] | AsyncIterable[Any],
+        *,
+        timeout: float | None = None,
+        concurrency: int | None = None,
+        errors: Literal["raise", "return"] = "raise",
+        progress: bool | Callable[[int], object] | None = False,
+        total: int | None = None,
+        outputs: Sequence[str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        input_parameters: Mapping[str, Mapping[str, Any]] | None = None,
+        request_id: str = "",
+        version: str | int | None = None,
+        headers: GivenHeaders = None,
+        idempotent: bool | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        """As `Client.map`, for `async for`. It is not awaited, and also takes an async iterator."""
+        inference = Inference(idempotent, None, False, False, outputs, parameters, input_parameters, request_id)
+        job = mapping.new_job(self._calls, model, Options(version, timeout, headers), inference, concurrency, errors)
+        report = mapping.new_progress(model, requests, progress, total)
+        return mapping.async_results(job, mapping.async_iterator(requests), report)
+
     async def is_ready(
         self,
         model: str | None = None,
@@ -284,4 +339,4 @@ class AsyncClient(_Base):
         await self.close()
 
     async def _run(self, prepared: Prepared[T]) -> T:
-        return prepared.conclude(await TaskDriver(self._session, prepared.request).run())
+        return prepared.conclude(await dispatch.run_async(self._session, prepared.request))

@@ -17,8 +17,11 @@ _LINES_AT_EACH_END = 3
 class InferenceError(InferenceServerException):
     """A call failed. Status and message are those that `tritonclient` would give.
 
-    `attempts` lists what was tried, oldest first, and `reason` says why nothing more was.
+    `attempts` lists what was tried, oldest first, and `reason` says why nothing more was. For a request of `map`,
+    `index` is its place in the input, from 0.
     """
+
+    index: int | None = None
 
     def __init__(
         self,
@@ -35,6 +38,10 @@ class InferenceError(InferenceServerException):
         # Not in the message, which programs compare. A plain rejection or cancel needs no explaining.
         if len(attempts) > 1 or reason not in (Reason.CALLER_ERROR, Reason.CANCELLED):
             self.__notes__ = [self.account()]
+
+    def __str__(self) -> str:
+        text: str = InferenceServerException.__str__(self)
+        return text if self.index is None else f"{text} (the request at index {self.index})"
 
     def account(self) -> str:
         """Why the call was given up, and what was tried, in a few lines. Tracebacks show it from Python 3.11."""

@@ -32,7 +32,7 @@ class Policy:
     #: How old an outage may get before calls without a deadline stop waiting. None: 120 s, or 10 s for
     #: a target that has never answered.
     max_wait: float | None = None
-    #: How many calls may wait for a replica at once. Each holds its request in memory.
+    #: How many calls may wait out an outage or an overload at once. Each holds its request in memory.
     max_waiters: int = 10_000
     #: How many inferences this process may have on one replica; further calls queue here. None: no fixed
     #: limit, which keeps a batching server full. Set 1 for a server that takes one request at a time.
@@ -44,6 +44,9 @@ class Policy:
     resume_streams: bool = True
     #: Whether the turns of a conversation with a language model prefer one replica, which has their prefix cached.
     prefix_affinity: bool = True
+    #: Whether an `infer` of more rows than its model's `max_batch_size` is cut into parts. Off, because only the user
+    #: knows that the rows are independent.
+    split_batches: bool = False
     #: Settings that differ for some models, such as `{"billing": {"idempotent": False}}`.
     models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
@@ -53,6 +56,7 @@ class Policy:
         _require(self, "unload_any_model", (bool,), "True or False")
         _require(self, "resume_streams", (bool,), "True or False")
         _require(self, "prefix_affinity", (bool,), "True or False")
+        _require(self, "split_batches", (bool,), "True or False")
         _require(self, "cancel_losers", (bool, type(None)), "True, False or None")
         _require(self, "max_attempts", (int,), "a whole number", least=1)
         _require(self, "max_wait", (int, float, type(None)), "a number of seconds or None", least=0)

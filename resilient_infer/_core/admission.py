@@ -1,6 +1,8 @@
 """Whether an endpoint may be given one more call, and how long a call queues here for its turn.
 
-Three limits apply: the policy's `max_in_flight`, and each model's `RefusalLimit` and `DeadlineLimit` on each endpoint.
+Two limits are fixed: the policy's `max_in_flight`, and the `SocketLimit`. Two follow overload: each model's
+`RefusalLimit` and `DeadlineLimit` on each endpoint.
+
 Source: shedding by deadline in "Site Reliability Engineering", chapter 22. A call that could not be answered in time is
 not sent.
 """
@@ -15,7 +17,7 @@ from .deadline_limit import DeadlineLimit
 from .endpoints import Candidate
 from .waiting import Slot
 
-# Under the first two limits the queue is here and not at the server, so a call needs little more than its usual time.
+# Without a `DeadlineLimit` the queue is here and not at the server, so a call needs little more than its usual time.
 FIXED_MARGIN = 1.25
 
 
@@ -25,9 +27,17 @@ def offer(call: Call, candidates: Sequence[Candidate], now: float) -> None:
         limit.offered(now)
 
 
+def has_fixed_limit(call: Call, now: float) -> bool:
+    cluster = call.cluster
+    in_flight = cluster.usage.calls + len(cluster.cancellation.abandoned)
+    return call.policy.max_in_flight is not None or cluster.sockets.may_hold(in_flight, now)
+
+
 def is_held(call: Call, candidate: Candidate, now: float, *, may_shed: bool) -> bool:
     cap, hosted = call.policy.max_in_flight, candidate.hosted
     if cap is not None and call.runs_model and candidate.connection.backend.running >= cap:
+        return True
+    if call.cluster.sockets.is_full(candidate.connection.endpoint, now):
         return True
     if not may_shed or call.latency is None:
         return False

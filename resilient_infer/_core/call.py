@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from math import inf, log2
 from typing import Any
 
@@ -22,6 +23,8 @@ from .terms import CallSpec, Ending, Kind, Verdict
 
 MAX_HISTORY = 64  # a long wait makes a free attempt every second or so; the first and last halves are kept
 
+_OF_OVERLOAD = (Outcome.BUSY, Outcome.DEADLINE)
+
 
 class Call(ABC):
     owner: Any = None  # the driver's own
@@ -29,6 +32,7 @@ class Call(ABC):
     # Timed calls share a limit if their sizes are alike and their timeouts are within a factor of two. So urgent calls
     # do not hold up patient ones, nor large calls small ones. None for a call that is under no such limit.
     limit_class: Hashable = None
+    _clock_stopped_at = inf
 
     def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, now: float) -> None:
         self.cluster, self.spec, self.policy = cluster, spec, policy
@@ -62,6 +66,9 @@ class Call(ABC):
         """The attempt to send now, if any."""
         if self.ending is not None:
             return None
+        if self._clock_stopped_at < inf:
+            stopped_for, self._clock_stopped_at = now - self._clock_stopped_at, inf
+            self.began, self.deadline = self.began + stopped_for, self.deadline + stopped_for
         if now >= self.deadline:
             self.expire(now)
             return None
@@ -139,16 +146,20 @@ class Call(ABC):
     def _stop_timing(self) -> None:
         self.latency = self.limit_class = None
 
+    def _stop_clock(self, now: float) -> None:
+        """The time until it is next advanced does not count against its timeout."""
+        self._clock_stopped_at, self.wake_at = now, inf
+
     def _wake_by(self, when: float) -> None:
         self.wake_at = min(self.wake_at, when)
 
-    def _join(self, awaited: Hashable, now: float) -> None:
-        """Waits in the line of calls that await the same thing."""
-        waiters = self.cluster.waiters
-        if len(waiters.calls) >= self.policy.max_waiters and not (self.is_waiting or self.live):
+    def _join(self, awaited: Hashable, now: float, *, is_counted: bool = True) -> None:
+        """Waits in the line of calls that await the same thing. `is_counted` is towards the policy's `max_waiters`."""
+        waiters, is_counted = self.cluster.waiters, is_counted and not self.spec.is_bulk
+        if is_counted and len(waiters.counted) >= self.policy.max_waiters and not (self.is_waiting or self.live):
             self._give_up(Reason.TOO_MANY_WAITERS, None, now)
         else:
-            waiters.join(self, self.model, awaited)
+            waiters.join(self, self.model, awaited, is_counted=is_counted)
 
     def _record(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
         self.live.remove(attempt)
@@ -186,6 +197,8 @@ class Call(ABC):
         self._end(Ending(reason, reply, attempts), None, now)
 
     def _end(self, ending: Ending, winner: Attempt | None, now: float) -> None:
+        if self.history:
+            ending = replace(ending, met_overload=any(each.outcome in _OF_OVERLOAD for each in self.history))
         self.ending, self.wake_at = ending, inf
         self.live.clear()
         if self.cluster.waiters.calls:

@@ -17,6 +17,7 @@ from .outages import Outages
 from .outliers import OutlierDetector
 from .probing import Prober
 from .snapshot import snapshot
+from .sockets import SocketLimit
 from .terms import Listing, ProbeResult, Scope, Verdict, Wire
 from .waiting import Waiters
 
@@ -49,6 +50,7 @@ class Cluster:
         self.outliers = OutlierDetector(target, membership, self.lookups, self.effects, random)
         self.prober = Prober(membership, self.outliers, wire, self.effects, random)
         self.waiters = Waiters(self.effects)
+        self.sockets = SocketLimit(target, wire, membership, self.effects)
         self.outages = Outages(target, self.effects)
         self.cancellation = Cancellation(wire, self.waiters, self.effects)
         self.models: OrderedDict[tuple[str, str], Model] = OrderedDict()
@@ -76,6 +78,9 @@ class Cluster:
     def learn(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         """Draws the lessons of a failure that hold for other calls too."""
         connection, candidate, cause = attempt.connection, attempt.candidate, attempt.candidate.breaker.cause
+        if verdict.scope is Scope.PROCESS:
+            self.sockets.ran_out(connection.endpoint, now)
+            return
         self.outliers.failed(attempt, verdict, reply, now)
         if verdict.scope in (Scope.QUEUE, Scope.REQUEST_OR_MODEL) and candidate.cause is None:
             self.outages.ended(candidate.model)
@@ -158,6 +163,12 @@ class Cluster:
     def ticks_failed(self, now: float) -> None:
         """No ticks will come, so the next call has to ask for them again."""
         self.is_ticking = False
+
+    def count_healthy(self, name: str, version: str, now: float) -> int:
+        """The endpoints that are not known to fail a model."""
+        model, members = self.models.get((name, version)), self.membership.members
+        candidates = () if model is None else model.candidates_on(members)
+        return len({each.connection.endpoint for each in candidates if not (each.cause or each.connection.tier)})
 
     def snapshot(self, now: float) -> tuple[Replica, ...]:
         return snapshot(self.membership, now)

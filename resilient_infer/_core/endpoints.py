@@ -47,6 +47,7 @@ class Endpoint:
         self.out: dict[str | None, Breaker] = {}
         self.hosted: dict[Model, HostedModel] = {}
         self.times_unreachable = 0  # after each, its server is taken to have restarted
+        self.awaited = 0  # attempts that have yet to deliver anything
 
     def was_unreachable(self) -> None:
         self.times_unreachable += 1
@@ -268,6 +269,7 @@ class Attempt:
 
     # Most attempts never change these, so they cost nothing to set up.
     is_stuck = is_committed = aborted = finished = False
+    _is_awaited = True
     output: Output | None = None  # once it has given some that another attempt could go on from
     spared_for = 0.0  # how long it runs on when its caller has gone; 0 if it is cancelled then
     _ticket: Ticket | None = None
@@ -303,6 +305,7 @@ class Attempt:
             connection.breaker.admit(self, now)
             candidate.breaker.admit(self, now)
         connection.attempts[self] = candidate.attempts[self] = None
+        connection.endpoint.awaited += 1
         if runs_model:
             connection.has_run_model = True
             connection.backend.running += 1
@@ -329,12 +332,14 @@ class Attempt:
 
     def mark_committed(self) -> None:
         self.is_committed, self.resendable, self.is_stuck = True, False, False
+        self._stop_awaiting()
 
     def mark_output(self, now: float) -> None:
         """Only the wait for the first is timed, since the rest takes as long as the answer is."""
         if self.output is None:
             self.candidate.hosted.in_flight -= self.latency is not None
             self.output, self.latency = Output(now - self.started, now), None
+            self._stop_awaiting()
         self.output.arrived(now)
         self.is_stuck = False
 
@@ -354,6 +359,7 @@ class Attempt:
         connection, candidate = self.connection, self.candidate
         self.finished, self.call = True, None
         del connection.attempts[self], candidate.attempts[self]
+        self._stop_awaiting()
         if self.runs_model:
             connection.backend.running -= 1
             candidate.hosted.in_flight -= self.latency is not None
@@ -406,6 +412,10 @@ class Attempt:
             hosted = self.candidate.hosted
             hosted.limits.refusal_limit.refused(hosted.in_flight, self.latency, now, is_full=is_full)
             self._note_limits()
+
+    def _stop_awaiting(self) -> None:
+        self.connection.endpoint.awaited -= self._is_awaited
+        self._is_awaited = False
 
     def _note_limits(self) -> None:
         model = self.candidate.model

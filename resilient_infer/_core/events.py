@@ -61,7 +61,7 @@ class HedgeWithheld(Event):
 
 @dataclass(frozen=True, slots=True)
 class Waiting(Event):
-    """Calls have been waiting for a replica for more than a second. Sent once for each outage."""
+    """Calls have waited for a replica for more than a second, or wait for a descriptor. Sent once for each outage."""
 
     why: str
 

@@ -21,11 +21,12 @@ class HealthCheck(Call):
     _asked: frozenset[Connection] = frozenset()
     _no: object = None
     _failure: object = None
-    _is_rejected = _met_rejecting_endpoint = False
+    _is_rejected = False
+    _reason = Reason.OUTAGE  # if no endpoint answers
 
     def attempt_ended(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
         cluster, outcome = self.cluster, verdict.outcome
-        is_undelivered = verdict.scope in (Scope.CONNECTION, Scope.ENDPOINT)
+        is_undelivered = verdict.scope in (Scope.CONNECTION, Scope.ENDPOINT, Scope.PROCESS)
         if is_undelivered:
             cluster.learn(attempt, verdict, reply, now)
         elif outcome is Outcome.SUCCESS or verdict.is_answer:
@@ -40,7 +41,10 @@ class HealthCheck(Call):
             self._no = reply
         elif not self._is_rejected:
             self._failure, self._is_rejected = reply, outcome is Outcome.CALLER_ERROR and not is_undelivered
-            self._met_rejecting_endpoint |= outcome is Outcome.CALLER_ERROR
+            if outcome is Outcome.CALLER_ERROR:
+                self._reason = Reason.CALLER_ERROR
+            elif verdict.scope is Scope.PROCESS:
+                self._reason = Reason.NO_DESCRIPTORS
 
     def expire(self, now: float) -> None:
         if self.ending is None and self._no is not None:
@@ -76,7 +80,5 @@ class HealthCheck(Call):
         if self._no is not None:
             self._answer(None, self._no, now)
         else:
-            self._give_up(
-                Reason.CALLER_ERROR if self._met_rejecting_endpoint else Reason.OUTAGE, self._last_cause(), now
-            )
+            self._give_up(self._reason, self._last_cause(), now)
         return None

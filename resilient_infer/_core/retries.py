@@ -4,7 +4,8 @@ A retry is charged for the work that it may make a server repeat.
 
     refused, and waiting helps      elsewhere, or wait; free
     refused, and it does not        each other endpoint once; free, unless that one has said the same already
-    the queue is full               elsewhere, or after a pause; on the budget
+    the queue is full               elsewhere, or after a pause; on the budget, unless the call is part of a bulk job
+    we have no descriptor left      when a socket there comes free, or elsewhere; free
     lost                            once more, to a connection that has answered since; free
     the model raised                once more, elsewhere; on the budget, with a refund if that one answers
     the same, and waiting helps     as above, or at the same place after a pause
@@ -41,8 +42,9 @@ FINAL = {
 class Retries:
     """The failures of one call so far, and what they rule out."""
 
-    def __init__(self, cluster: Cluster, model: Model, max_attempts: int) -> None:
+    def __init__(self, cluster: Cluster, model: Model, max_attempts: int, waits_for_room_until: float) -> None:
         self._cluster, self._model, self._max_attempts = cluster, model, max_attempts
+        self._waits_for_room_until, self._waits_for_room = waits_for_room_until, False
         self._errors = self._losses = self._rescues = 0
         self._has_excused_loss = False
         self._tried: set[Connection] = set()
@@ -59,6 +61,12 @@ class Retries:
         self.owes_token = False
         self.fault: tuple[Attempt, object] | None = None  # the first, with its reply
         self.met_rejecting_endpoint = False  # such as one whose TLS settings do not agree with ours
+        self.lacks_socket = False  # for a connection where none is about to come free
+
+    @property
+    def met_error(self) -> bool:
+        """Whether the last reply was a fault or a full queue, and so came from a server that is there."""
+        return self.owes_token or self._waits_for_room
 
     @property
     def met_unknown_model(self) -> bool:
@@ -93,6 +101,12 @@ class Retries:
             self.stop = FINAL.get(verdict.outcome, Reason.NO_RETRY_LEFT)
         elif not may_repeat or (attempt.is_committed and verdict.outcome is not Outcome.NOT_SENT):
             self.halt(Reason.NOT_IDEMPOTENT)
+        elif scope is Scope.PROCESS:
+            if not connection.endpoint.awaited:
+                self._ruled_out.add(connection)
+                self.lacks_socket = True
+        elif scope is Scope.QUEUE and now < self._waits_for_room_until and verdict.retry_after < inf:
+            self._waits_for_room = True
         elif scope is Scope.QUEUE:
             self._add_error(is_last=verdict.retry_after == inf)
         elif scope is Scope.REQUEST_OR_MODEL:
@@ -155,7 +169,7 @@ class Retries:
             self._has_loan = True
         elif self.owes_token or self._asks_again(attempt.candidate, now):
             self._model.retries.withdraw()
-        self.owes_token = False
+        self.owes_token = self._waits_for_room = False
 
     def settle(self, winner: Attempt | None) -> bool:
         """True if there was a loan. An answer from elsewhere shows one bad endpoint and no outage, so it is free."""

@@ -63,8 +63,18 @@ class RoutedCall(Call):
 
     def _failures(self) -> Retries:
         if self._retries is None:
-            self._retries = Retries(self.cluster, self.model, self.policy.max_attempts)
+            self._retries = Retries(self.cluster, self.model, self.policy.max_attempts, self._waits_for_room_until())
         return self._retries
+
+    def _waits_for_room_until(self) -> float:
+        """A call of a bulk job waits out a full queue for as long as it would an outage."""
+        if not self.spec.is_bulk:
+            return -inf
+        return inf if self.spec.has_own_timeout else self.began + self._max_wait()
+
+    def _max_wait(self) -> float:
+        has_answered, is_resolved = self.cluster.membership.has_answered, self.cluster.lookups.is_resolved
+        return outages.max_wait(self.policy.max_wait, has_answered=has_answered, is_resolved=is_resolved)
 
     def _ended(self, winner: Attempt | None, now: float) -> None:
         if self._hedge is not None:
@@ -122,7 +132,7 @@ class RoutedCall(Call):
 
     def _is_limited(self, now: float) -> bool:
         """False if `_is_held` would hold nothing back, which is nearly always."""
-        return self.policy.max_in_flight is not None or now < self.model.limited_until
+        return now < self.model.limited_until or admission.has_fixed_limit(self, now)
 
     def _is_held(self, candidate: Candidate, now: float) -> bool:
         return admission.is_held(self, candidate, now, may_shed=self._may_shed)
@@ -146,7 +156,7 @@ class RoutedCall(Call):
         if self.live and not retries.may_rescue():
             return self._fail(Reason.NO_RETRY_LEFT, now)
         # After a fault or a full queue, a new connection to the same server would only add to its load.
-        everyone = self._candidates() if retries.owes_token and not cluster.membership.has_peers else self._choices(now)
+        everyone = self._candidates() if retries.met_error and not cluster.membership.has_peers else self._choices(now)
         allowed = [each for each in everyone if retries.allows(each, now) and self._could_rescue(each, now)]
         unconfirmed = set()
         if retries.lost_generation >= 0:  # a connection that has said nothing since may be dead too
@@ -239,7 +249,7 @@ class RoutedCall(Call):
         awaited = (self._line_key(everyone, allowed), tuple(paused))
         if paused:
             self._wake_by(min(retries.paused_until[each.connection.backend] for each in paused))
-            if retries.owes_token:  # a full queue is no outage, so `max_wait` does not apply
+            if retries.met_error:  # a full queue is no outage, so `max_wait` does not apply
                 self._join(awaited, now)
                 return None
         elif not any(each.cause is None for each in allowed):
@@ -247,6 +257,8 @@ class RoutedCall(Call):
                 return self._fail(Reason.NO_RETRY_LEFT, now)
             if retries.met_rejecting_endpoint:
                 return self._fail(Reason.CALLER_ERROR, now)
+            if retries.lacks_socket:
+                return self._fail(Reason.NO_DESCRIPTORS, now)
             may_turn_up = any(each.hosted.was_seen and each.cause is not Cause.MISSING for each in allowed)
             if retries.met_unknown_model and not may_turn_up:
                 return self._fail(Reason.UNKNOWN_MODEL, now)
@@ -263,9 +275,15 @@ class RoutedCall(Call):
         if now >= gives_up_at:
             self._give_up(Reason.OVERLOAD, None, now)
             return None
-        if now < too_late:
+        is_healthy = any(each.cause is None for each in candidates)
+        is_untimed = self.spec.queues_untimed and is_healthy and not self.live
+        if now < too_late or (is_untimed and not self.history):
             self._wake_by(min(too_late, gives_up_at))
-            self._join(admission.slot(self, candidates, now), now)
+            if is_untimed:
+                self._stop_clock(now)
+            # Behind a limit of our own, the line is as long as the caller has made it, and it moves.
+            is_own_line = is_healthy and admission.has_fixed_limit(self, now)
+            self._join(admission.slot(self, candidates, now), now, is_counted=not is_own_line)
             return None
         fails_at, reason = admission.shedding(self, candidates, now)
         if now < fails_at:
@@ -282,8 +300,7 @@ class RoutedCall(Call):
             if lookups.is_misconfigured and not allowed:
                 self._give_up(Reason.BAD_TARGET, lookups.failure, now)
                 return None
-            has_answered = cluster.membership.has_answered
-            limit = outages.max_wait(self.policy.max_wait, has_answered=has_answered, is_resolved=lookups.is_resolved)
+            limit = self._max_wait()
             began = cluster.outages.began(self.model, limit, now, is_newcomer=not self.is_waiting)
             self._outage_began, self._waiting_since = min(self._outage_began, began), min(self._waiting_since, now)
             ends = min(

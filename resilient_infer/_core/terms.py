@@ -33,6 +33,10 @@ class CallSpec:
     queue_limit: float = inf  # likewise, for getting a slot
     affinity: bytes | None = None  # calls with the same key prefer the same endpoint, in every process
     task: str = ""  # what a language model is asked for, as telemetry names it
+    # One of many that are sent a bounded number at a time. Waiting for room then adds no load, so a full queue costs it
+    # no retry, and it does not count towards `max_waiters`.
+    is_bulk: bool = False
+    queues_untimed: bool = False  # its timeout does not run while it queues here for a healthy endpoint
 
 
 class Route(NamedTuple):
@@ -65,6 +69,7 @@ class Scope(Enum):
     MODEL = auto()  # this model on this endpoint
     CONNECTION = auto()
     ENDPOINT = auto()
+    PROCESS = auto()  # our own, which has no descriptor left for a socket
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +105,7 @@ class Ending:
     attempts: tuple[Attempt, ...] = ()
     address: str = ""  # of the endpoint that answered
     duration: float = 0.0  # of the attempt that answered
+    met_overload: bool = False  # an attempt found a full queue, or missed the deadline
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +128,8 @@ class Wire:
     awaits_late_replies: bool = False  # a reply that comes after the deadline is awaited; until then it is load
     hides_drain: bool = False  # a stopping server goes on serving old connections, and cannot exit while one is open
     pools_sockets: bool = False  # a connection is any number of sockets, each with one request at a time
+    most_sockets: float = inf  # of all those pools together
+    most_sockets_each: float = inf  # to one endpoint
 
 
 @dataclass(frozen=True, slots=True)

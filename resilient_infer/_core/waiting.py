@@ -68,12 +68,13 @@ class Waiters:
         self._slot_lines: OrderedDict[_Key, _Line] = OrderedDict()  # the one that was last served is last
         self.calls: dict[Caller, _Key] = {}
         self.queued: Counter[Hashable] = Counter()  # how many calls await each `Slot`
+        self.counted: set[Caller] = set()  # those that `Policy.max_waiters` bounds
 
     def models(self) -> Iterable[Model]:
         """Some of those that have waiting calls. Each gets its turn."""
         return itertools.islice(self._lines, MODELS_WOKEN)
 
-    def join(self, call: Caller, model: Model, awaited: Hashable) -> None:
+    def join(self, call: Caller, model: Model, awaited: Hashable, *, is_counted: bool = True) -> None:
         """A call that was in this line already keeps its place."""
         key = (model, awaited)
         if self.calls.get(call) != key:
@@ -84,11 +85,13 @@ class Waiters:
                 self.queued[awaited] += 1
                 self._slot_lines[key] = line
         self._lines[model][awaited].rest(call)
+        (self.counted.add if is_counted else self.counted.discard)(call)
 
     def leave(self, call: Caller) -> None:
         key = self.calls.pop(call, None)
         if key is None:
             return
+        self.counted.discard(call)
         model, awaited = key
         lines = self._lines[model]
         line = lines[awaited]

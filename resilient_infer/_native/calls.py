@@ -105,6 +105,20 @@ class Calls:
     def stream(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Any]:
         return self._run_model(Kind.STREAM, self._codec.stream, model, payload, options, inference)
 
+    def for_each(self, model: str, options: Options, inference: Inference) -> Callable[[Any], Prepared[Any]]:
+        """What prepares each request of a `map`. The arguments that they share are checked now."""
+        _, ask = self._ask(Kind.INFER, model, None, options, inference)
+        headers.source(options.headers)
+        if not self._codec.has_infer:
+            self._codec.refuse_tensor_options(ask, "map")
+            if ask.request_id:
+                self._codec.lacks("request_id=", "put it in the payload or a header")
+        # As checked, since the caller's own may be iterators, or change while the job runs.
+        checked = replace(
+            inference, outputs=ask.outputs, parameters=ask.parameters, input_parameters=ask.input_parameters
+        )
+        return partial(self.infer if self._codec.has_infer else self.predict, model, options=options, inference=checked)
+
     def is_ready(self, model: str | None, options: Options) -> Readiness:
         spec, protocol = self._spec(Kind.CHECK, model, options), self.session.runtime.protocol
         self._codec.check_readiness(spec.model)
@@ -127,6 +141,14 @@ class Calls:
         options: Options,
         inference: Inference,
     ) -> Prepared[T]:
+        spec, ask = self._ask(kind, model, payload, options, inference)
+        encoded = encode(ask)
+        spec.size = len(encoded.message.body)
+        return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
+
+    def _ask(
+        self, kind: Kind, model: str, payload: Any, options: Options, inference: Inference
+    ) -> tuple[CallSpec, Ask]:
         spec = self._spec(kind, "" if model is None else model, options)
         if inference.idempotent is not None and not isinstance(inference.idempotent, bool):
             raise TypeError(f"idempotent must be True, False or None, not {inference.idempotent!r}")
@@ -138,9 +160,7 @@ class Calls:
         outputs = () if inference.outputs is None else _outputs(inference.outputs)
         parameters = {} if inference.parameters is None else _parameters(inference.parameters)
         of_inputs = {} if inference.input_parameters is None else _of_inputs(inference.input_parameters)
-        encoded = encode(Ask(model, spec.version, payload, step, outputs, parameters, of_inputs, inference.request_id))
-        spec.size = len(encoded.message.body)
-        return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
+        return spec, Ask(model, spec.version, payload, step, outputs, parameters, of_inputs, inference.request_id)
 
     def _spec(self, kind: Kind, model: str | None, options: Options) -> CallSpec:
         if model is not None and not isinstance(model, str):

@@ -63,6 +63,8 @@ class Encoded(Generic[T]):
 class Codec:
     """A protocol overrides the methods that it has."""
 
+    has_infer = False
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -88,9 +90,9 @@ class Codec:
     def lacks(self, what: str, advice: str) -> NoReturn:
         raise NotImplementedError(f"the protocol {self.name!r} has no {what}; {advice}")
 
-    def refuse_tensor_options(self, ask: Ask) -> None:
+    def refuse_tensor_options(self, ask: Ask, method: str = "a stream") -> None:
         if ask.outputs or ask.parameters or ask.input_parameters:
-            self.lacks("outputs=, parameters= or input_parameters= for a stream", "put them in the payload")
+            self.lacks(f"outputs=, parameters= or input_parameters= for {method}", "put them in the payload")
 
 
 def to_bytes(payload: Any) -> bytes:

@@ -27,6 +27,8 @@ _responses = ResponseReader(partial(parse, messages.ModelInferResponse))
 
 
 class V2GrpcCodec(Codec):
+    has_infer = True
+
     def infer(self, ask: Ask) -> Encoded[Arrays]:
         return Encoded(InferRequest(ask, ask.v2_parameters()), partial(_decode, ask.outputs))
 

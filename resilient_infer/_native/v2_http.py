@@ -31,6 +31,8 @@ _NONE: Mapping[str, Any] = {}
 
 
 class V2HttpCodec(Codec):
+    has_infer = True
+
     def infer(self, ask: Ask) -> Encoded[Arrays]:
         return Encoded(_Inference(ask), partial(_decode, ask.outputs))
 
@@ -67,6 +69,7 @@ class _Inference(HttpMessage, Choice):
         parts = [head, *[each.raw for each in inputs]]
         super().__init__("POST", _inference_path(ask.model, ask.version), body := b"".join(parts))
         self._headers = (("content-type", "application/octet-stream"), (JSON_LENGTH, str(len(head))))
+        self.inference_headers = self._headers
         self._inputs = tensors.viewed_in(body, inputs, islice(accumulate(map(len, parts)), 1, None))
         self._as_json: dict[Dialect, HttpMessage] = {}
 

@@ -15,6 +15,7 @@ ANY_STATUS = "?"  # the status of an error that has only a message, as on a Trit
 
 # These failures of a connection are the same over every transport.
 NOT_SENT = Verdict(Outcome.NOT_SENT, Progress.NOT_RUN, Scope.ENDPOINT, waiting_helps=True, why="it cannot be reached")
+NO_DESCRIPTOR = replace(NOT_SENT, scope=Scope.PROCESS, why="this process has run out of file descriptors")
 TLS_REFUSED = Verdict(
     Outcome.CALLER_ERROR, Progress.NOT_RUN, Scope.ENDPOINT, why="its TLS settings and ours do not agree"
 )

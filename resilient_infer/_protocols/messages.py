@@ -73,7 +73,9 @@ ServerMetadataResponse = _message(
 ModelMetadataRequest = _message("ModelMetadataRequest", name="string", version="string")
 ModelConfigRequest = _message("ModelConfigRequest", name="string", version="string")
 TransactionPolicy = _message("TransactionPolicy", decoupled="bool")
-ConfigExcerpt = _message("ConfigExcerpt", name="string", model_transaction_policy="TransactionPolicy = 19")
+ConfigExcerpt = _message(
+    "ConfigExcerpt", name="string", max_batch_size="int32 = 4", model_transaction_policy="TransactionPolicy = 19"
+)
 ConfigExcerptResponse = _message("ConfigExcerptResponse", config="ConfigExcerpt")
 ModelIndex = _message("ModelIndex", name="string", version="string", state="string", reason="string")
 RepositoryIndexResponse = _message("RepositoryIndexResponse", models="repeated ModelIndex")

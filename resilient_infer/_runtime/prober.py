@@ -16,6 +16,7 @@ from .._core.probing import PROBE_TIMEOUT
 from .._core.terms import ProbeResult, Route
 from .._protocols.base import ServerProtocol
 from .._threads import start_thread
+from .._transport import descriptors
 from .._transport.base import Headers, Reply
 from .connections import Connections
 from .loop_pool import LoopPool
@@ -64,6 +65,8 @@ class Prober:
                 result = self._probe(probe, headers)
         except Exception:
             _log.debug("%s: could not probe %s", self._label, probe.connection.route.address, exc_info=True)
+        if result is not None and isinstance(result.reply, Reply) and descriptors.ran_out(result.reply):
+            result = None
         self._report(probe, result)
 
     def _probe(self, probe: Probe, headers: Headers) -> ProbeResult:

@@ -20,9 +20,10 @@ import tenacity
 from .._core.call import Call
 from .._core.endpoints import Attempt
 from .._core.terms import Ending, Progress, Question, Verdict
-from .._protocols.base import FAULT, NOT_SENT, SUCCESS, doubted, proven
+from .._protocols.base import FAULT, NO_DESCRIPTOR, NOT_SENT, SUCCESS, doubted, proven
 from .._records import Outcome, Reason
 from .._threads import start_thread
+from .._transport import descriptors
 from .._transport.base import Cancel, Headers, Reply, Sent
 from .._triton.core.new_call import new_call
 from .body import Body
@@ -153,7 +154,7 @@ class CallRunner(ABC):
         if self.watch is not None:
             headers = self.watch.attempt_began(self.call, attempt, self.request.message, headers)
         # A time limit on the wire is a cancellation, so an attempt that is to run on has none.
-        limit = None if self._deadline == inf or attempt.spared_for else time_until(self._deadline)
+        limit = None if self._deadline == inf or attempt.spared_for else time_until(self.call.deadline)
         return headers, limit, self.when_sent(attempt) if attempt.is_sending else None
 
     def when_sent(self, attempt: Attempt) -> Sent:
@@ -176,6 +177,10 @@ class CallRunner(ABC):
         has_failed = verdict is not SUCCESS  # which is quicker than looking at each of its fields
         if has_failed and reply is not None and reply.status.isdigit() and not (reply.native or reply.is_unsent):
             self.last_error_reply = reply
+        is_unreachable = has_failed and verdict.outcome is Outcome.NOT_SENT
+        if is_unreachable and verdict.progress is Progress.NOT_RUN and reply is not None and descriptors.ran_out(reply):
+            # The sockets that a pool has are then all that it can get, so it must not be replaced.
+            verdict, is_unreachable = NO_DESCRIPTOR, not runtime.transport.wire.pools_sockets
         if has_failed and verdict.outcome is Outcome.BUSY and not verdict.retry_after:
             verdict = replace(verdict, retry_after=self._backoff())
         attempt.handle = None
@@ -183,7 +188,7 @@ class CallRunner(ABC):
             attempt.watch.ended(attempt, verdict, reply)
         if slot is not None:
             # A new connection is tried at once, where one that has failed would be backing off.
-            slot.pool.release(attempt, slot, replace=has_failed and verdict.outcome is Outcome.NOT_SENT)
+            slot.pool.release(attempt, slot, replace=is_unreachable)
         is_callers_own = self._blocked_in is attempt
         if is_callers_own:
             self._blocked_in = None

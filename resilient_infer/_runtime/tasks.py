@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Reversible
 from functools import partial
 from math import inf
 from time import monotonic
@@ -135,6 +136,12 @@ class TaskDriver(CallRunner):
             message = Streamed(step.message, receive) if step.is_streamed else step.message
             step = reader.end(await connection.call(message, headers, step.timeout, sent))
         return step
+
+
+async def cancel_and_wait(tasks: Reversible[asyncio.Task[Any]]) -> None:
+    """The latest first, or each call that ends would make room for one that has not been sent."""
+    if cancelled := [task for task in reversed(tasks) if task.cancel()]:
+        await asyncio.wait(cancelled)
 
 
 def _resolve(ended: asyncio.Future[None], ending: Ending) -> None:

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from .._core.terms import Route, Wire
 from .base import AsyncConnection, Reply
+from .descriptors import most_sockets
 from .http_async import AsyncSocketLink
 from .http_origin import Origin
 from .http_pool import AsyncLink, AsyncPooledConnection, Link, PooledConnection
@@ -29,14 +30,22 @@ from .http_terms import (
     HttpSettings as HttpSettings,
 )
 
+MOST_SOCKETS_EACH = 1000  # to one address; enough to fill a large dynamic batcher, and what OpenAI's SDK allows
+
 
 class HttpTransport:
-    wire = Wire(cancel_stops_work=False, hides_drain=True, pools_sockets=True)
     writes_hold_caller = cancels_on_own_socket = starts_thread_when_idle = False
 
     def __init__(self, settings: HttpSettings, tls: Callable[[], ssl.SSLContext] | None) -> None:
         """`tls` is called for each new socket, so that certificates can rotate."""
         self.settings, self.tls = settings, tls
+        self.wire = Wire(
+            cancel_stops_work=False,
+            hides_drain=True,
+            pools_sockets=True,
+            most_sockets=most_sockets(),
+            most_sockets_each=max(MOST_SOCKETS_EACH, settings.max_connections),
+        )
         self.is_proxied = settings.proxy is not None
         self._limits: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 

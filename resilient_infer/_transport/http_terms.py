@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import ssl
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,8 @@ class HttpMessage:
     attachments: Sequence[bytes] = field(default=(), repr=False)  # the drop-ins' tensors, which follow the body
     upload: Upload | None = None  # in place of a body
     timeouts: Timeouts | None = None
+    # Of a V2 inference alone. They tell how to read its body, and are sent by other means.
+    inference_headers: Iterable[tuple[str, Any]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What only Triton has: sequences, shared memory, model control, and streams that many requests share."""
+"""What only Triton has: sequences, shared memory, model control, limits on batches, and shared streams."""

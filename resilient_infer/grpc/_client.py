@@ -14,7 +14,7 @@ from tritonclient.utils import raise_error
 
 from .. import _forks
 from .._error_types import for_callback
-from .._runtime.threads import ThreadDriver
+from .._triton import dispatch
 from ..discovery._target import Url
 from ..policy import Policy
 from ._channel import ClusterChannel, UnaryMethod, rpc_error
@@ -96,7 +96,8 @@ class InferenceServerClient(GrpcClientBase, stock.InferenceServerClient):
         method = self._client_stub.ModelInfer
         try:
             if type(method) is UnaryMethod and not self._verbose:
-                return result_of(ThreadDriver(method.session, method.prepare_inference(inference)).run(), rpc_error)
+                runner = dispatch.for_inference(method.session, method.prepare_inference(inference))
+                return result_of(runner.run(), rpc_error)
             return self._to_result(method(**self._stub_arguments("infer", inference)))
         except grpc.RpcError as error:
             raise to_error(error) from None

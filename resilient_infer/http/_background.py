@@ -15,9 +15,9 @@ from .. import _forks, _signals
 from .._core.terms import Ending
 from .._runtime.request import Request
 from .._runtime.session import Session
-from .._runtime.threads import ThreadDriver
 from .._runtime.workers import Worker
 from .._threads import is_our_thread
+from .._triton import dispatch
 from .._triton.core.terms import TritonSpec
 from ._common import MAX_RESPONSE_SIZE
 
@@ -99,6 +99,6 @@ class Backlog:
 
         self._starting.add(thread := threading.get_ident())
         try:
-            ThreadDriver(self._session, request).start(done)
+            dispatch.for_inference(self._session, request).start(done)
         finally:
             self._starting.discard(thread)

@@ -161,6 +161,8 @@ class HttpClientBase(ClientBase):
         if self._verbose:
             print(f"{method} {path}, headers {dict(source)}" + ("" if body is None else f"\n{body!r}"))
         message = HttpMessage(method, path, None if body is None else _as_bytes(body), attachments)
+        if spec.kind is Kind.INFER:
+            message.inference_headers = source
         return Request(spec, message, source, timeout, host)
 
     def _conclude(self, ending: Ending, library_error: Callable[[Ending], Exception | None]) -> Response:

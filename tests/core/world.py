@@ -204,8 +204,8 @@ class Job:
             if self._can_block and self._blocked_in is None and should_block(call, attempt):
                 self._blocked_in, is_woken = attempt, False
                 self.blocked |= len(self.sent) == 1
-            if self.deadline < inf and not attempt.spared_for:
-                world.at(self.deadline, self._expire, attempt)
+            if call.deadline < inf and not attempt.spared_for:
+                world.at(call.deadline, self._expire, attempt)
             elif self.spec.reply_limit < inf:
                 world.after(self.spec.reply_limit, self._expire, attempt)
         if call.ending is not None and self.ended is None:

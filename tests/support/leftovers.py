@@ -5,11 +5,13 @@ def leftovers(triton):
         "calls": cluster.usage.calls,
         "abandoned": len(cluster.cancellation.abandoned),
         "waiters": len(cluster.waiters.calls),
+        "counted waiters": len(cluster.waiters.counted),
         "queued": len(cluster.waiters.queued),
         "steps": sum(pin.last is not None for pin in list(triton.pins.open.values())),
     }
     for route, connection in list(cluster.membership.connections.items()):
         counts[f"attempts on {route}"] = len(connection.attempts)
+        counts[f"awaited of {route.address}"] = connection.endpoint.awaited
         counts[f"running on {route}"] = connection.backend.running
         counts[f"admitted to {route}"] = len(connection.breaker.admitted)
         for model, candidate in list(connection.candidates.items()):

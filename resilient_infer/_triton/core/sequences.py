@@ -112,7 +112,8 @@ class SequenceCall(TritonCall):
         super()._failed(attempt, verdict, reply, now)
         pin, retries, self._placed_at = self._pin, self._failures(), None
         is_followed = self._behind is not None and bool(self._behind.live or self._behind.history)
-        is_refused = verdict.is_refusal and verdict.scope is not Scope.QUEUE and verdict.outcome not in _JUDGED
+        lacks_room = verdict.scope in (Scope.QUEUE, Scope.PROCESS)
+        is_refused = verdict.is_refusal and not lacks_room and verdict.outcome not in _JUDGED
         is_missed = is_refused or isinstance(verdict, UnknownSequence)
         is_under_way = is_followed or (pin.is_confirmed and not self._step.start)
         may_have_run = verdict.progress is Progress.LOST or (is_refused and verdict.progress is not Progress.NOT_RUN)

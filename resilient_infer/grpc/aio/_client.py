@@ -10,7 +10,7 @@ import tritonclient.grpc as stock
 from tritonclient.grpc.aio import InferenceServerClient as StockClient
 
 from ..._client_base import AsyncClientBase
-from ..._runtime.tasks import TaskDriver
+from ..._triton import dispatch
 from ...discovery._target import Url
 from ...policy import Policy
 from .._common import GrpcClientBase, restore_errors
@@ -72,7 +72,8 @@ class InferenceServerClient(GrpcClientBase, AsyncClientBase, StockClient):
         method = self._client_stub.ModelInfer
         try:
             if type(method) is UnaryMethod and not self._verbose:
-                return result_of(await TaskDriver(method.session, method.prepare_inference(inference)).run(), rpc_error)
+                ending = await dispatch.run_async(method.session, method.prepare_inference(inference))
+                return result_of(ending, rpc_error)
             return self._to_result(await method(**self._stub_arguments("infer", inference)))
         except grpc.RpcError as error:
             raise to_error(error) from None

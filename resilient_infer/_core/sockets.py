@@ -1,0 +1,49 @@
+"""How many requests an endpoint may have where each takes a socket. Source: Envoy's circuit breaker on connections.
+
+Further calls queue in the core and not in a pool, where their wait would pass for the server's slowness.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from .effects import Effect
+from .endpoints import Endpoint
+from .events import Waiting
+from .membership import Membership
+from .terms import Wire
+
+# After descriptors have run out, an endpoint keeps this share of the sockets that it had, for this many seconds. The
+# rest is for probes and for the program's own files.
+KEPT, HOLDS = 0.75, 10.0
+
+_RAN_OUT = "this process has run out of file descriptors; close some, or raise `ulimit -n`"
+
+
+class SocketLimit:
+    """A stream counts until its first item, since after that its end may depend on the caller's other calls."""
+
+    def __init__(self, target: str, wire: Wire, membership: Membership, effects: list[Effect]) -> None:
+        self._target, self._membership, self._effects = target, membership, effects
+        self._most, self._most_each = wire.most_sockets, wire.most_sockets_each
+        self._lowered: dict[Endpoint, int] = {}
+        self._lowered_until = -inf
+
+    def may_hold(self, in_flight: int, now: float) -> bool:
+        """False if `is_full` would be False everywhere, given all that the cluster has in flight."""
+        is_many = in_flight > self._most_each or in_flight * len(self._membership.endpoints) > self._most
+        return is_many or now < self._lowered_until
+
+    def is_full(self, endpoint: Endpoint, now: float) -> bool:
+        # Each has a fixed share, since the idle sockets of one endpoint are of no use to another.
+        most = min(self._most_each, self._most / (len(self._membership.endpoints) or 1))
+        if now < self._lowered_until:
+            most = min(most, self._lowered.get(endpoint, inf))
+        return endpoint.awaited + 1 > max(most, 1)
+
+    def ran_out(self, endpoint: Endpoint, now: float) -> None:
+        """No socket could be opened for an attempt, which has finished."""
+        if now >= self._lowered_until:
+            self._lowered.clear()
+            self._effects.append(Waiting(self._target, "", _RAN_OUT))
+        self._lowered[endpoint], self._lowered_until = int(KEPT * endpoint.awaited), now + HOLDS
