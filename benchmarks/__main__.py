@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from . import batching, core_scale, cost, memory, overload, restart, results, scaling, streams, tail
+from . import batching, core_scale, cost, jobs, memory, overload, restart, results, scaling, streams, tail
 from .bench import OUTPUT, ROOT, Bench
 
 # Each takes a `Bench` and yields results. Beside it, roughly how many seconds it needs on two idle cores.
@@ -33,6 +33,10 @@ ROWS = {
     "batching": (batching.batching, 20),
     "batcher-upsets": (batching.upsets, 40),
     "batcher-tight": (batching.tight, 45),
+    "map-quick": (jobs.quick_model, 340),
+    "map-batcher": (jobs.batcher, 500),
+    "map-restart": (jobs.restarts, 600),
+    "map-growing": (jobs.growing, 70),
     "cpu-tiny": (cost.tiny, 100),
     "cpu-payloads": (cost.payloads, 200),
     "cpu-native": (cost.native_client, 70),

@@ -45,7 +45,7 @@ class Model:
             f'output {{ name: "OUT" data_type: TYPE_{self.datatype} dims: -1 }}',
             f"instance_group {{ count: {self.instances} kind: KIND_CPU }}",
             f'parameters {{ key: "settings" value {{ string_value: {json.dumps(json.dumps(asdict(self)))} }} }}',
-            "dynamic_batching { max_queue_delay_microseconds: 20000 }" if self.batch else "",
+            "dynamic_batching { max_queue_delay_microseconds: 20000 }" if self.batch > 1 else "",
         ]
         (folder / "config.pbtxt").write_text("\n".join(lines))
 

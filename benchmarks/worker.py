@@ -37,8 +37,11 @@ class Worker:
     def ask(self, method, *args):
         self._pipe.send((method, args))
 
+    def has_answered(self, within):
+        return self._pipe.poll(within)
+
     def answer(self):
-        if not self._pipe.poll(PATIENCE):
+        if not self.has_answered(PATIENCE):
             raise TimeoutError(f"a client process gave no answer in {PATIENCE:.0f} s")
         value, failure = self._pipe.recv()
         if failure:
