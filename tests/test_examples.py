@@ -21,6 +21,7 @@ HEAVY_SCRIPTS = ["dask_batch.py"]
 # These need real servers or further packages. Each has the test file that runs it, and the words by which it does.
 RUN_ELSEWHERE = {
     "fastapi_gateway.py": ("triton/test_observed.py", "fastapi_gateway:app"),
+    "file_to_file.py": ("triton/test_jobs.py", "file_to_file.py"),
     "openai_sdk.py": ("real_servers/test_llama.py", "openai_sdk.py"),
     "kserve/rest_client.py": ("real_servers/test_native.py", "rest_client.py"),
     "kserve/transformer.py": ("real_servers/test_native.py", "transformer.py"),

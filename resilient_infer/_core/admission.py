@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._records import Reason
+from . import lateness
 from .call import Call
 from .deadline_limit import DeadlineLimit
 from .endpoints import Candidate
@@ -31,6 +32,12 @@ def has_fixed_limit(call: Call, now: float) -> bool:
     cluster = call.cluster
     in_flight = cluster.usage.calls + len(cluster.cancellation.abandoned)
     return call.policy.max_in_flight is not None or cluster.sockets.may_hold(in_flight, now)
+
+
+def is_own_queue(call: Call, candidates: Sequence[Candidate], now: float) -> bool:
+    """Whether the queue is only the caller's own doing: it stands behind a fixed limit, and it moves."""
+    newest = (next(reversed(each.connection.attempts), None) for each in candidates if each.cause is None)
+    return has_fixed_limit(call, now) and any(each is None or now < lateness.stalls_at(each) for each in newest)
 
 
 def is_held(call: Call, candidate: Candidate, now: float, *, may_shed: bool) -> bool:

@@ -155,7 +155,7 @@ class Call(ABC):
 
     def _join(self, awaited: Hashable, now: float, *, is_counted: bool = True) -> None:
         """Waits in the line of calls that await the same thing. `is_counted` is towards the policy's `max_waiters`."""
-        waiters, is_counted = self.cluster.waiters, is_counted and not self.spec.is_bulk
+        waiters, is_counted = self.cluster.waiters, is_counted and self.spec.bulk is None
         if is_counted and len(waiters.counted) >= self.policy.max_waiters and not (self.is_waiting or self.live):
             self._give_up(Reason.TOO_MANY_WAITERS, None, now)
         else:
@@ -191,6 +191,8 @@ class Call(ABC):
         is_cancelled = reason is not Reason.DEADLINE
         for attempt in list(self.live):
             self._record(attempt, Outcome.CANCELLED if is_cancelled else Outcome.DEADLINE, now)
+            if self.spec.bulk is not None and self.spec.bulk.has_failed:
+                self.cluster.cancellation.spare_as_loser(attempt, self.policy)
             self.cluster.cancellation.call_gave_up(attempt, now, is_cancelled=is_cancelled)
         attempts = tuple(self.history)
         self.cluster.effects.append(CallFailed(self.cluster.target, self.model.label, reason, attempts))

@@ -45,15 +45,23 @@ class Cancellation:
         if attempt.spared_for:
             self.call_gave_up(attempt, now, is_cancelled=False)
             return
+        if self._runs_on(attempt, policy) and len(self.abandoned) < MAX_ABANDONED:
+            self._abandon(attempt, now + _lifetime(attempt))
+        else:
+            self.abort_loser(attempt, now)
+
+    def spare_as_loser(self, attempt: Attempt, policy: Policy) -> None:
+        """Its call is about to be given up, by our choice and not the caller's. Closing a socket harms no server."""
+        if self._wire.cancel_stops_work and self._runs_on(attempt, policy):
+            attempt.spare(_lifetime(attempt))
+
+    def _runs_on(self, loser: Attempt, policy: Policy) -> bool:
         cancel = policy.cancel_losers
         if cancel is None:
-            server = attempt.connection.liveness.server
+            server = loser.connection.liveness.server
             is_safe = server is not None and server.survives_cancel and self._wire.cancel_stops_work
-            cancel = is_safe and not attempt.is_trial  # a trial runs on, or its endpoint would never be judged
-        if cancel or attempt.latency is None or len(self.abandoned) >= MAX_ABANDONED:
-            self.abort_loser(attempt, now)
-        else:
-            self._abandon(attempt, now + _lifetime(attempt))
+            cancel = is_safe and not loser.is_trial  # a trial runs on, or its endpoint would never be judged
+        return not cancel and loser.latency is not None
 
     def abort_loser(self, attempt: Attempt, now: float) -> None:
         if attempt.latency is not None and attempt.kind == "first":

@@ -9,7 +9,7 @@ law, since a batcher's answers arrive in bursts that are hard to count.
 
     start     the level rises quickly until a queue stands
     cruise    it stays
-    probe     half of it is tried. If that costs throughput the level rises, and otherwise it falls
+    probe     less is tried. If that costs throughput the level rises, and otherwise it falls
     climb     after a large rise, it goes on rising for as long as that pays
 
 A full queue or a missed deadline cuts the level at once. All levels are for one endpoint, so that the total follows the
@@ -26,12 +26,14 @@ from typing import NamedTuple
 from .deadline_limit import SPREAD
 from .terms import Ending
 
-START_GROWTH, CLIMB = 8.0, 4.0  # in one step; a batcher of 64 is full after two batches
-LEAST_CHANGE = 1.3  # two levels that are closer than this differ mostly by noise
+START_GROWTH, CLIMB = 8.0, 4.0  # in one step; a batcher of 64 is full after one batch
+PROBED = 2 / 3  # of the level; a deeper probe would cost a batcher more than it tells
+LEAST_CHANGE = 1.25  # two levels that are closer than this differ mostly by noise
 HARMLESS_WAIT = 0.02  # seconds; a queue this short is always allowed, and hides the client's own delays
-# So is one of this many times the model's own time, since a batcher needs one batch waiting while another runs. That is
-# bounded in seconds, because a job that starts beside others takes their queue for the model's time.
-WAIT_ALLOWED, LONGEST_WAIT_ALLOWED = 2, 1.0
+# So is one of this many times the model's own time. A batcher may close two batches ahead of the one that runs, however
+# small they are, and fills them only if a further one waits. The wait is also bounded in seconds, because a job that
+# starts beside others takes their queue for the model's time.
+WAIT_ALLOWED, LONGEST_WAIT_ALLOWED = 4, 2.0
 # The least elasticity that is worth more load. A batcher is about that far from what endless batches would give.
 WORTHWHILE = 0.07
 # Beside other jobs, more load always wins a larger share. So the bar rises with the wait, and is halfway to 1 at this
@@ -39,15 +41,16 @@ WORTHWHILE = 0.07
 PATIENCE = 3.0
 SHARE_OF_TIMEOUT = 0.5  # that an attempt may take, which leaves time for a retry
 CUT, RECOVERY = 0.7, 1.1  # of the ceiling: when a server is overloaded, and after each level that it has coped with
+LONGEST_TRIAL = 8.0  # seconds, after which one round will do; a long queue is what most needs a new level
 ENOUGH_ENDED = 0.9  # of a level's requests; the slowest are not waited for
 
 
 class _Phase(Enum):
-    """Each is tried on this many times its level, at least this many requests, and for this many seconds."""
+    """Each is tried on this many rounds of its level, at least this many requests, and for this many seconds."""
 
     START = 1, 1, 0.0
     CLIMB = 1, 8, 0.1
-    CRUISE = 3, 24, 0.4
+    CRUISE = 4, 24, 0.4
     PROBE = 1, 8, 0.15
 
 
@@ -70,6 +73,7 @@ class _Trial:
     ended: int = 0
     answered: int = 0
     highest_load: float = 0.0
+    quickest: float = inf
     quickest_when_full: float = inf
     # Sums, over the requests that were answered.
     load: float = 0.0
@@ -79,6 +83,7 @@ class _Trial:
     def record(self, load: float, latency: float, on_wire: float, *, is_full: bool) -> None:
         self.answered += 1
         self.load, self.latency, self.on_wire = self.load + load, self.latency + latency, self.on_wire + on_wire
+        self.quickest = min(self.quickest, latency)
         if is_full:
             self.quickest_when_full = min(self.quickest_when_full, latency)
 
@@ -96,13 +101,13 @@ class Ticket(NamedTuple):
 class Concurrency:
     def __init__(self, timeout: float | None) -> None:
         self._longest = inf if timeout is None else SHARE_OF_TIMEOUT * timeout
-        self._level = 1.0
+        self._level = START_GROWTH if timeout is None else 1.0  # a timeout may be too short for any queue
         self._ceiling = self._quickest = inf
         self._trial = _Trial(_Phase.START)
         self._last: _Point | None = None
 
     def limit(self, endpoints: int) -> int:
-        level = self._level / 2 if self._trial.phase is _Phase.PROBE else self._level
+        level = self._level * PROBED if self._trial.phase is _Phase.PROBE else self._level
         return round(max(level, 1) * endpoints)
 
     def sent(self, in_flight: int, endpoints: int, now: float) -> Ticket:
@@ -113,6 +118,7 @@ class Concurrency:
             rounds, fewest, seconds = trial.phase.value
             trial.sent += 1
             trial.began, trial.highest_load = min(trial.began, now), max(trial.highest_load, load)
+            rounds = rounds if now < trial.began + LONGEST_TRIAL else 1
             trial.is_open = trial.sent < max(rounds * self.limit(endpoints), fewest) or now < trial.began + seconds
         return ticket
 
@@ -133,11 +139,12 @@ class Concurrency:
     def _conclude(self, trial: _Trial) -> _Phase:
         """Sets the next level, and returns its phase."""
         phase, level, point = trial.phase, self._level, trial.mean()
-        self._quickest = min(self._quickest, point.latency)
+        # The first requests queue behind each other, so there the mean is not the model's own time.
+        self._quickest = min(self._quickest, trial.quickest if self._quickest == inf else point.latency)
         is_starting = phase is _Phase.START and trial.quickest_when_full < SPREAD * self._quickest + HARMLESS_WAIT
         wanted = level * START_GROWTH if is_starting else self._wanted(phase, point)
         if phase is _Phase.PROBE:
-            point = self._last or point  # the level itself says more of its bounds than its half does
+            point = self._last or point  # the level itself says more of its bounds than its probe does
         floor = point.load_for(self._quickest + self._allowed_wait)
         in_time = point.load * self._longest / point.on_wire
         self._ceiling *= RECOVERY
@@ -149,13 +156,14 @@ class Concurrency:
         return _Phase.START if is_starting else _Phase.CLIMB
 
     def _wanted(self, phase: _Phase, point: _Point) -> float:
-        if phase is _Phase.CRUISE or self._last is None:
+        if phase is _Phase.CRUISE:
             return self._level
-        gain = self._gain(self._last, point)
+        last = self._last or point
+        gain = self._gain(last, point)
         if phase is _Phase.PROBE:
             return self._level * exp(log(2) * gain)
         # A step that was for nothing is mostly taken back.
-        wanted = self._level * exp(log(CLIMB) * gain) if gain >= 0 else min(self._level, 2 * self._last.load)
+        wanted = self._level * exp(log(CLIMB) * gain) if gain >= 0 else min(self._level, 2 * last.load)
         # The steps of the start are so large that the last one overshoots.
         return min(wanted, point.load_for(self._quickest + LONGEST_WAIT_ALLOWED)) if phase is _Phase.START else wanted
 

@@ -68,7 +68,7 @@ class RoutedCall(Call):
 
     def _waits_for_room_until(self) -> float:
         """A call of a bulk job waits out a full queue for as long as it would an outage."""
-        if not self.spec.is_bulk:
+        if self.spec.bulk is None:
             return -inf
         return inf if self.spec.has_own_timeout else self.began + self._max_wait()
 
@@ -275,15 +275,13 @@ class RoutedCall(Call):
         if now >= gives_up_at:
             self._give_up(Reason.OVERLOAD, None, now)
             return None
-        is_healthy = any(each.cause is None for each in candidates)
-        is_untimed = self.spec.queues_untimed and is_healthy and not self.live
+        is_untimed = self.spec.queues_untimed and not self.live and any(each.cause is None for each in candidates)
         if now < too_late or (is_untimed and not self.history):
             self._wake_by(min(too_late, gives_up_at))
             if is_untimed:
                 self._stop_clock(now)
-            # Behind a limit of our own, the line is as long as the caller has made it, and it moves.
-            is_own_line = is_healthy and admission.has_fixed_limit(self, now)
-            self._join(admission.slot(self, candidates, now), now, is_counted=not is_own_line)
+            is_counted = not admission.is_own_queue(self, candidates, now)
+            self._join(admission.slot(self, candidates, now), now, is_counted=is_counted)
             return None
         fails_at, reason = admission.shedding(self, candidates, now)
         if now < fails_at:

@@ -20,6 +20,24 @@ class Kind(Enum):
     CONTROL = auto()  # changes a server, so it is never repeated
 
 
+class Bulk:
+    """What the calls of a job share, which sends a bounded number at a time.
+
+    Waiting for room then adds no load. So a full queue costs them no retry, and `max_waiters` does not count them.
+    """
+
+    def __init__(self, within: Bulk | None = None) -> None:
+        self._within, self._has_failed = within, False
+
+    @property
+    def has_failed(self) -> bool:
+        """If so, it is not the caller who cancels the rest."""
+        return self._has_failed or (self._within is not None and self._within.has_failed)
+
+    def fail(self) -> None:
+        self._has_failed = True
+
+
 @dataclass(slots=True)
 class CallSpec:
     kind: Kind
@@ -33,9 +51,7 @@ class CallSpec:
     queue_limit: float = inf  # likewise, for getting a slot
     affinity: bytes | None = None  # calls with the same key prefer the same endpoint, in every process
     task: str = ""  # what a language model is asked for, as telemetry names it
-    # One of many that are sent a bounded number at a time. Waiting for room then adds no load, so a full queue costs it
-    # no retry, and it does not count towards `max_waiters`.
-    is_bulk: bool = False
+    bulk: Bulk | None = None
     queues_untimed: bool = False  # its timeout does not run while it queues here for a healthy endpoint
 
 

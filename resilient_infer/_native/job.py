@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from .._core.concurrency import Concurrency, Ticket
-from .._core.terms import Ending
+from .._core.terms import Bulk, Ending
 from .._error_types import also_of_type
 from .._records import Reason
 from .._runtime.request import Request
@@ -50,6 +50,7 @@ class Job:
     ) -> None:
         self.session, self._prepare, self._returns_errors = session, prepare, returns_errors
         self._concurrency = Concurrency(timeout) if concurrency is None else concurrency
+        self._bulk = Bulk()
         self._window: deque[Entry] = deque()
         self._count = self._in_flight = self._bytes = 0
         self._count_endpoints: Callable[[], int] = int
@@ -86,7 +87,7 @@ class Job:
             return None
         request = entry.prepared.request
         spec, runtime = request.spec, self.session.runtime_for(request.host)
-        spec.is_bulk = spec.queues_untimed = True
+        spec.bulk, spec.queues_untimed = self._bulk, True
         self._in_flight += 1
         self._resize(entry, spec.size)
         if isinstance(self._concurrency, Concurrency):
@@ -120,6 +121,7 @@ class Job:
         entry = self._window.popleft()
         self._resize(entry, 0)
         if entry.error is not None:
+            self._bulk.fail()
             raise entry.error
         return entry.result
 

@@ -17,7 +17,7 @@ BRIEF_IN_LINE = 0.2
 
 
 def should_block(call: Call, attempt: Attempt) -> bool:
-    if attempt.spared_for or len(call.live) > 1:
+    if attempt.spared_for or len(call.live) > 1 or call.spec.bulk is not None:
         return False  # the caller must be able to leave while this attempt runs on
     if not call.may_copy:
         return True

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from .._codec import rows
 from .._codec.rows import Unsplittable
 from .._core.endpoints import Model
-from .._core.terms import CallSpec, Ending, Kind
+from .._core.terms import Bulk, CallSpec, Ending, Kind
 from .._protocols.triton_batches import Batch, limit_in_refusal
 from .._records import Attempt, Outcome, Reason
 from .._runtime.request import Request, deadline_after, time_until
@@ -47,6 +47,7 @@ class Split:
         policy = session.policy._for_model(spec.model)
         self._is_resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
         self._whole = range(rows.count_rows(batch.inputs))
+        self._bulk = Bulk(within=spec.bulk)
         self._unsent = deque([self._whole])
         self._running: set[range] = set()
         self._refused: dict[range, Ending] = {}  # as too large, until the configuration has been read again
@@ -93,6 +94,8 @@ class Split:
             self._refused[taken] = ending
         if self.ending is None and not (self._unsent or self._running or self._refused):
             self._join()
+        elif self.ending is not None and self.ending.reason not in _OVER:
+            self._bulk.fail()
 
     # The limit
 
@@ -148,7 +151,7 @@ class Split:
     def _part(self, taken: range) -> Request:
         rows.require_same_rows(self._batch.inputs)
         message, headers = self._batch.part(taken)
-        spec = replace(self._request.spec, size=len(message.body), is_bulk=True, queues_untimed=False)
+        spec = replace(self._request.spec, size=len(message.body), bulk=self._bulk, queues_untimed=False)
         return self._derived(spec, message, headers)
 
     def _derived(self, spec: CallSpec, message: Any, own: Headers) -> Request:

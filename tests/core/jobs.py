@@ -10,8 +10,9 @@ from resilient_infer._core.concurrency import Concurrency
 from resilient_infer._core.terms import Ending
 
 NETWORK = 0.0005
-SENDING = 0.0002  # of the client's time, for each request
+SENDING = 0.0004  # of the client's time, for each request
 BATCH_DELAY = 0.02
+CLOSED_AHEAD = 2  # batches for each instance, which take no more requests while they wait
 
 
 class Server:
@@ -20,14 +21,14 @@ class Server:
     def __init__(self, seconds, *, per_row=0.0, batch=1, instances=1, sigma=0.05, queue=None):
         self.seconds, self.per_row, self.batch, self.sigma, self.queue_size = seconds, per_row, batch, sigma, queue
         self.instances = self.idle = instances
-        self.queue, self.in_flight = deque(), 0
+        self.queue, self.closed, self.in_flight = deque(), deque(), 0
 
     @property
     def capacity(self):
         return self.instances * self.batch / (self.seconds + self.batch * self.per_row)
 
     def receive(self, clock, answer):
-        if self.queue_size is not None and len(self.queue) >= self.queue_size:
+        if self.queue_size is not None and len(self.queue) + len(self.closed) >= self.queue_size:
             return False
         self.in_flight += 1
         self.queue.append((clock.now, answer))
@@ -36,10 +37,12 @@ class Server:
         return True
 
     def _serve(self, clock):
-        while self.idle and self.queue:
+        while self.queue and len(self.closed) < CLOSED_AHEAD * self.instances + self.idle:
             if len(self.queue) < self.batch and clock.now < self.queue[0][0] + BATCH_DELAY - 1e-9:
-                return
-            batch = [self.queue.popleft()[1] for _ in range(min(self.batch, len(self.queue)))]
+                break
+            self.closed.append([self.queue.popleft()[1] for _ in range(min(self.batch, len(self.queue)))])
+        while self.idle > 0 and self.closed:
+            batch = self.closed.popleft()
             self.idle -= 1
             spread = clock.random.lognormvariate(-(self.sigma**2) / 2, self.sigma)
             clock.after((self.seconds + len(batch) * self.per_row) * spread, self._finish, clock, batch)

@@ -3,15 +3,15 @@
 import pytest
 
 from resilient_infer import Policy, Reason
-from resilient_infer._core.terms import CallSpec, Kind
+from resilient_infer._core.terms import Bulk, CallSpec, Kind
 from resilient_infer._protocols.base import BUSY
 from resilient_infer.events import Waiting
 
 from .world import REFUSAL, World, failed
 
 
-def start(world, **options):
-    return world.start(spec=CallSpec(Kind.INFER, "m", is_bulk=True, queues_untimed=True), **options)
+def start(world, bulk=None, **options):
+    return world.start(spec=CallSpec(Kind.INFER, "m", bulk=bulk or Bulk(), queues_untimed=True), **options)
 
 
 def test_the_clock_stands_while_a_call_queues_and_then_runs():
@@ -55,6 +55,18 @@ def test_a_queue_that_stays_full_fails_the_call_in_the_end(timeout, took):
     job = start(world, timeout=timeout)
     world.assert_at_rest()
     assert job.reason is not None and job.took == pytest.approx(took, abs=0.3)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_server_that_cannot_take_cancels_gets_none_that_the_caller_did_not_make(has_failed):
+    world, whole = World(1), Bulk()
+    world.call()
+    job = start(world, Bulk(within=whole))
+    if has_failed:
+        whole.fail()
+    job.cancel(Reason.CANCELLED)
+    world.assert_at_rest()
+    assert (job.took, world["a"].cancellations) == (0, not has_failed)
 
 
 def test_a_call_that_is_not_idempotent_is_not_resent_after_a_refusal_that_a_model_could_give(monkeypatch):

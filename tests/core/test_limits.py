@@ -78,18 +78,16 @@ def test_the_queue_of_a_healthy_fleet_takes_any_number_and_fails_no_retry():
     assert max(server.most_running for server in world.servers.values()) == 2
 
 
-def test_the_queue_is_bounded_once_no_replica_is_healthy():
+def test_the_queue_is_bounded_once_it_has_stopped_moving():
     world = World(1, latency=1.0, policy=Policy(max_in_flight=1, max_waiters=5))
     world.call()
     world["a"].set("frozen")
     first = world.start()
-    world.run(60, until=lambda: world.status("a").state == "out")
+    world.run(20)
     jobs = [world.start() for _ in range(7)]
     world["a"].set("up")
     world.assert_at_rest()
-    reasons = [job.reason for job in jobs]
-    assert first.reason is None and reasons == sorted(reasons, key=bool)
-    assert reasons[:4] == [None] * 4 and reasons[5:] == [Reason.TOO_MANY_WAITERS] * 2
+    assert [job.reason for job in (first, *jobs)] == [None] * 6 + [Reason.TOO_MANY_WAITERS] * 2
 
 
 def test_a_server_that_never_answered_a_probe_is_not_taken_for_dead_while_it_works():

@@ -11,7 +11,8 @@ import httpx
 import numpy as np
 import pytest
 
-from resilient_infer import CancelToken, Client, InferenceError, Reason
+from resilient_infer import CancelToken, Client, InferenceError, Policy, Reason
+from resilient_infer.events import ReplicaChanged
 
 from ..support.installing import SERVERS, install
 from ..support.native_clients import NUMERIC, assert_same, extremes
@@ -62,6 +63,20 @@ def test_every_numeric_datatype_runs_the_model_once(native, server, protocol):
     for datatype in NUMERIC:
         assert_same(echo(client, extremes(datatype), parameters={"tag": datatype}), extremes(datatype))
     assert server.seen("started") == list(NUMERIC)
+
+
+@V2
+@PYTHON_SERVERS
+def test_map_with_splitting_on_sends_each_request_whole(native, server, protocol, events):
+    client, batches = connect(native, server, protocol, policy=Policy(split_batches=True)), np.arange(60).reshape(20, 3)
+    results = client.map("async", ({"INPUT0": batch} for batch in batches))
+    assert [each["OUTPUT0"].tolist() for each in results] == batches.tolist()
+    assert len(server.seen("started")) == 20 and not [each for each in events if isinstance(each, ReplicaChanged)]
+
+
+def test_map_over_v1(native, kserve):
+    results = connect(native, kserve, "kserve-v1").map("async", ({"instances": [number]} for number in range(20)))
+    assert [each.json()["predictions"] for each in results] == [[number] for number in range(20)]
 
 
 @V2

@@ -32,6 +32,14 @@ def connect(native, server, protocol, **options):
 
 
 @TORCHSERVE
+def test_map_with_more_requests_than_the_queue_holds(native, torchserve, protocol):
+    results = connect(native, torchserve, protocol).map(
+        "echo", ({"echo": each} for each in range(150)), concurrency=150
+    )
+    assert [each.json()["echo"] for each in results] == list(range(150))
+
+
+@TORCHSERVE
 def test_torchserve_predict(native, torchserve, protocol):
     client, text = connect(native, torchserve, protocol), '{"echo": "ü"}'
     for payload in ({"echo": "ü"}, text, text.encode(), {"data": text.encode()}):

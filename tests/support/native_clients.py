@@ -71,6 +71,9 @@ class _BlockingClient(Blocking):
 
         return _BlockingStream(self._run(begin()), self._run)
 
+    def map(self, *args, **options):
+        return _BlockingStream(self.client.map(*args, **options), self._run)
+
 
 class _BlockingStream:
     def __init__(self, stream, run):
@@ -88,7 +91,10 @@ class _BlockingStream:
         return item
 
     def close(self):
-        self._run(self._stream.aclose())
+        async def close():
+            await self._stream.aclose()
+
+        self._run(close())
 
 
 @pytest.fixture(params=["sync", "asyncio"])

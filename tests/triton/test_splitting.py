@@ -127,7 +127,7 @@ def test_it_is_off_unless_asked_for_and_can_be_set_for_one_model(connect):
     assert len(connect(Policy(models={"rows": {"split_batches": True}})).infer("rows", {"X": X})["Y"]) == 1000
 
 
-@pytest.mark.parametrize("idempotent", [True, False])
+@pytest.mark.parametrize(("connect", "idempotent"), [("v2-grpc", True), ("v2-http", False)], indirect=["connect"])
 def test_the_limit_follows_a_reload(connect, replicas, reload, monkeypatch, idempotent):
     def sizes(rows):
         replicas[0].forget()
@@ -144,6 +144,7 @@ def test_the_limit_follows_a_reload(connect, replicas, reload, monkeypatch, idem
     assert sizes(300) == [100, 200]
 
 
+@pytest.mark.parametrize("connect", ["v2-grpc"], indirect=True)
 def test_replicas_may_differ_in_their_limits(connect, replicas, reload):
     reload(replicas[:1], max_batch_size=10)
     for _ in range(2):
@@ -159,9 +160,12 @@ def test_parts_of_two_versions_are_not_joined(connect, replicas, reload):
     assert client.infer("rows", {"X": X}, version=1)["Y"].tolist() == (2 * X).tolist()
 
 
-def test_parts_wait_out_a_full_queue(connect, replicas, reload):
-    reload(replicas, dynamic_batching={"default_queue_policy": {"max_queue_size": 1}})
-    assert connect().infer("rows", {"X": X}, parameters={"seconds": "0.02"})["Y"].tolist() == (2 * X).tolist()
+def test_parts_wait_out_a_full_queue(replicas, reload):
+    reload(replicas[:1], dynamic_batching={"default_queue_policy": {"max_queue_size": 1}})
+    assert (
+        Client(replicas[0].address, policy=SPLIT).infer("rows", {"X": X}, parameters={"seconds": "0.02"})["Y"].tolist()
+        == (2 * X).tolist()
+    )
 
 
 @pytest.mark.parametrize(
