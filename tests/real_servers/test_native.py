@@ -68,7 +68,10 @@ def test_every_numeric_datatype_runs_the_model_once(native, server, protocol):
 @V2
 @PYTHON_SERVERS
 def test_map_with_splitting_on_sends_each_request_whole(native, server, protocol, events):
-    client, batches = connect(native, server, protocol, policy=Policy(split_batches=True)), np.arange(60).reshape(20, 3)
+    client, batches = (
+        connect(native, server, protocol, policy=Policy(split_batches=True)),
+        np.arange(60).reshape(-1, 3, 1),
+    )
     results = client.map("async", ({"INPUT0": batch} for batch in batches))
     assert [each["OUTPUT0"].tolist() for each in results] == batches.tolist()
     assert len(server.seen("started")) == 20 and not [each for each in events if isinstance(each, ReplicaChanged)]

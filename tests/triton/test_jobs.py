@@ -19,8 +19,8 @@ from ..support.waiting import wait_until
 pytestmark = pytest.mark.triton
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# Its last line has the failures, the replicas that were blamed, the warnings, and the reason of a call without any
-# descriptor. It keeps `spare` descriptors free of the 256 that it may have.
+# It may have 256 descriptors, and keeps `spare` of them free. It prints the failures, the replicas that were blamed, the
+# warnings, and the reasons of calls that are made with no descriptor free and then with a few.
 FEW_DESCRIPTORS = """
 import asyncio, json, os, resource, sys
 import numpy as np
@@ -54,9 +54,10 @@ async def main():
         warnings = [str(each) for each in seen if isinstance(each, events.Waiting)]
         keep_free(0)
         http, grpc = Client(target.split(",")[1], "v2-http"), Client(grpc_target.split(",")[1])
-        reasons = [reason(lambda: http.infer("rows", ROW)), reason(http.is_ready), reason(lambda: grpc.infer("rows", ROW))]
+        calls = [lambda: http.infer("rows", ROW), lambda: grpc.infer("rows", ROW)]
+        reasons = list(map(reason, [*calls, http.is_ready]))
         keep_free(10)
-        reasons += [reason(lambda: http.infer("rows", ROW)), reason(lambda: grpc.infer("rows", ROW))]
+        reasons += map(reason, calls)
     blamed = [str(each) for each in seen if isinstance(each, events.ReplicaChanged)]
     print(json.dumps([[repr(each) for each in results if not isinstance(each, dict)], blamed, warnings, reasons]))
 
