@@ -19,8 +19,8 @@ from ..support.waiting import wait_until
 pytestmark = pytest.mark.triton
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# It may have 256 descriptors, and keeps `spare` of them free. It prints the failures, the replicas that were blamed, the
-# warnings, and the reasons of calls that are made with no descriptor free and then with a few.
+# It may have 256 descriptors, and keeps `spare` of them free. It prints the failures, the replicas that were blamed,
+# the warnings, and the reasons of calls that are made with no descriptor free and then with a few.
 FEW_DESCRIPTORS = """
 import asyncio, json, os, resource, sys
 import numpy as np
