@@ -37,6 +37,7 @@ ROWS = {
     "map-batcher": (jobs.batcher, 500),
     "map-restart": (jobs.restarts, 600),
     "map-growing": (jobs.growing, 70),
+    "gather": (jobs.gathering, 70),
     "cpu-tiny": (cost.tiny, 100),
     "cpu-payloads": (cost.payloads, 200),
     "cpu-native": (cost.native_client, 70),

@@ -8,13 +8,14 @@ import contextlib
 import importlib
 import itertools
 import queue
+import resource
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from resilient_infer import AsyncClient, Client, InferenceError
+from resilient_infer import AsyncClient, Client, InferenceError, Policy
 
 SAMPLE_EVERY = 1000  # results
 
@@ -73,13 +74,14 @@ def _out(result):
 class Mapping:
     """Every run has a new client and a new job, so it includes the start-up."""
 
-    def __init__(self, target, wire, model):
+    def __init__(self, target, wire, model, timeout=None):
         self._arguments, self._model = (target, f"v2-{wire}"), model
+        self._options = {"errors": "return", "timeout": timeout}
 
     def run(self, seconds, count=None):
         tally = Tally(seconds)
         with Client(*self._arguments) as client:
-            for number, result in enumerate(client.map(self._model, _requests(count), errors="return")):
+            for number, result in enumerate(client.map(self._model, _requests(count), **self._options)):
                 if not tally.add(number, _out(result)):
                     break
         return tally.run()
@@ -89,11 +91,23 @@ class AsyncMapping(Mapping):
     async def run(self, seconds, count=None):
         tally, numbers = Tally(seconds), itertools.count()
         client = AsyncClient(*self._arguments)
-        async with client, contextlib.aclosing(client.map(self._model, _requests(count), errors="return")) as results:
+        async with client, contextlib.aclosing(client.map(self._model, _requests(count), **self._options)) as results:
             async for result in results:
                 if not tally.add(next(numbers), _out(result)):
                     break
         return tally.run()
+
+
+class Gathering(Mapping):
+    async def run(self, count, max_in_flight):
+        """Returns how many failed."""
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))  # Linux's default
+        async with AsyncClient(*self._arguments, policy=Policy(max_in_flight=max_in_flight)) as client:
+            calls = (client.infer(self._model, request) for request in _requests(count))
+            results, tally = await asyncio.gather(*calls, return_exceptions=True), Tally()
+        for number, result in enumerate(results):
+            tally.add(number, _out(result))
+        return tally.run().failed
 
 
 class StockTasks:

@@ -12,11 +12,11 @@ from resilient_infer import Client
 from tests.support.installing import SERVERS, install
 
 from .bench import Model, interleaved
-from .job_clients import AsyncMapping, Mapping, StockCallbacks, StockTasks, row
+from .job_clients import AsyncMapping, Gathering, Mapping, StockCallbacks, StockTasks, row
 from .results import Result, middle, number, ratios
 
 BATCHER = Model(0.3, batch=64)
-OURS = {"sync": Mapping, "asyncio": AsyncMapping}
+OURS = {"sync": Mapping, "asyncio": AsyncMapping, "sync with `timeout=10`": partial(Mapping, timeout=10)}
 STOCK = {"grpc": {"asyncio": StockTasks, "`async_infer`": StockCallbacks}, "http": {"asyncio": StockTasks}}
 CALM = 3.0  # between restarts
 
@@ -85,6 +85,16 @@ def _perf_analyzer(addresses, wire, each, seconds):
     running = [subprocess.Popen([*command, "-u", address], stdout=subprocess.PIPE, text=True) for address in addresses]
     found = [re.search(r"Throughput: ([\d.]+) infer/sec", process.communicate()[0]) for process in running]
     return number(sum(float(match[1]) for match in found)) if all(found) else "failed"
+
+
+def gathering(bench):
+    """What a new user writes in place of `map`."""
+    replicas, count = bench.tritons("ab", {"model": Model(0.002, batch=1)}), bench.size(20_000, 500)
+    for wire, most in (("grpc", 4), ("http", None)):
+        with bench.part() as part:
+            failed = part.worker(Gathering, _addresses(replicas, wire), wire, "model").call("run", count, most)
+        setting = f"`max_in_flight={most}`" if most else "1,024 descriptors"
+        yield Result(f"`asyncio.gather` of {count:,} calls, `v2-{wire}`, {setting}: failed", [failed], at_most=0)
 
 
 def restarts(bench):
