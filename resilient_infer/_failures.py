@@ -25,7 +25,10 @@ OUT_OF_TIME = (Reason.DEADLINE, Reason.OVERLOAD)  # with tritonclient, the call 
 # These three tables are for calls that ended without a reply.
 _ADVICE = {
     Reason.TOO_MANY_WAITERS: "no replica is available, and Policy.max_waiters calls are waiting already",
-    Reason.OVERLOAD: "overloaded: the replicas are too busy to answer before the deadline, so the call was not sent",
+    Reason.OVERLOAD: (
+        "overloaded: the replicas are too busy to answer before the deadline, so the call was not sent; "
+        "calls also queue behind Policy.max_in_flight, and over HTTP for a socket"
+    ),
     Reason.NOT_ALLOWED: (
         "unload_model would take a model that this process did not load off every replica; "
         "pass policy=Policy(unload_any_model=True) if that is meant, or use a client for one replica"

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from .._records import Reason
 from . import lateness
+from .breaker import Cause
 from .call import Call
 from .deadline_limit import DeadlineLimit
 from .endpoints import Candidate
@@ -29,15 +30,17 @@ def offer(call: Call, candidates: Sequence[Candidate], now: float) -> None:
 
 
 def has_fixed_limit(call: Call, now: float) -> bool:
-    cluster = call.cluster
-    in_flight = cluster.usage.calls + len(cluster.cancellation.abandoned)
-    return call.policy.max_in_flight is not None or cluster.sockets.may_hold(in_flight, now)
+    return call.policy.max_in_flight is not None or call.cluster.sockets.may_hold(now)
 
 
 def is_own_queue(call: Call, candidates: Sequence[Candidate], now: float) -> bool:
     """Whether the queue is only the caller's own doing: it stands behind a fixed limit, and it moves."""
-    newest = (next(reversed(each.connection.attempts), None) for each in candidates if each.cause is None)
-    return has_fixed_limit(call, now) and any(each is None or now < lateness.stalls_at(each) for each in newest)
+    # A short silence proves nothing, since starting thousands of tasks keeps this process from reading its replies.
+    working = (each for each in candidates if each.cause in (None, Cause.SILENT))
+    newest = (next(reversed(each.connection.attempts), None) for each in working)
+    return has_fixed_limit(call, now) and any(
+        each is None or now < lateness.stalls_at(each) + lateness.LONGEST_CALL for each in newest
+    )
 
 
 def is_held(call: Call, candidate: Candidate, now: float, *, may_shed: bool) -> bool:

@@ -50,11 +50,11 @@ class Cluster:
         self.outliers = OutlierDetector(target, membership, self.lookups, self.effects, random)
         self.prober = Prober(membership, self.outliers, wire, self.effects, random)
         self.waiters = Waiters(self.effects)
-        self.sockets = SocketLimit(target, wire, membership, self.effects)
         self.outages = Outages(target, self.effects)
         self.cancellation = Cancellation(wire, self.waiters, self.effects)
         self.models: OrderedDict[tuple[str, str], Model] = OrderedDict()
         self.usage = Usage()
+        self.sockets = SocketLimit(target, wire, self.usage, self.effects)
         self.is_ticking = False
         self.next_tick_in = TICK
         self._random = random

@@ -40,7 +40,9 @@ WORTHWHILE = 0.07
 # many seconds plus the model's own time.
 PATIENCE = 3.0
 SHARE_OF_TIMEOUT = 0.5  # that an attempt may take, which leaves time for a retry
-CUT, RECOVERY = 0.7, 1.1  # of the ceiling: when a server is overloaded, and after each level that it has coped with
+# An overload puts a ceiling at this share of the load that met it. As in TCP's CUBIC, that rises slowly and then fast.
+CUT = 0.7
+DOUBLES_AFTER = 3.0  # seconds, plus the wait that is allowed
 LONGEST_TRIAL = 8.0  # seconds, after which one round will do; a long queue is what most needs a new level
 ENOUGH_ENDED = 0.9  # of a level's requests; the slowest are not waited for
 
@@ -102,7 +104,8 @@ class Concurrency:
     def __init__(self, timeout: float | None) -> None:
         self._longest = inf if timeout is None else SHARE_OF_TIMEOUT * timeout
         self._level = START_GROWTH if timeout is None else 1.0  # a timeout may be too short for any queue
-        self._ceiling = self._quickest = inf
+        self._cut_to = self._quickest = inf
+        self._cut_at = 0.0
         self._trial = _Trial(_Phase.START)
         self._last: _Point | None = None
 
@@ -126,7 +129,8 @@ class Concurrency:
         if (trial := ticket.trial) is not self._trial:
             return  # it tells of a level that has been left
         if ending.met_overload:
-            self._level = self._ceiling = max(1, CUT * min(self._level, ticket.load))
+            self._level = self._cut_to = max(1, CUT * min(self._level, ticket.load))
+            self._cut_at = now
             self._trial, self._last = _Trial(_Phase.CRUISE), None
         elif ticket.is_measured:
             trial.ended += 1
@@ -134,9 +138,9 @@ class Concurrency:
                 latency, on_wire = max(now - ticket.sent_at, 1e-6), max(ending.duration, 1e-6)  # clocks can be coarse
                 trial.record(ticket.load, latency, on_wire, is_full=2 * ticket.load > self._level)
             if not trial.is_open and trial.ended >= ENOUGH_ENDED * trial.sent:
-                self._trial = _Trial(self._conclude(trial) if trial.answered else trial.phase)
+                self._trial = _Trial(self._conclude(trial, now) if trial.answered else trial.phase)
 
-    def _conclude(self, trial: _Trial) -> _Phase:
+    def _conclude(self, trial: _Trial, now: float) -> _Phase:
         """Sets the next level, and returns its phase."""
         phase, level, point = trial.phase, self._level, trial.mean()
         # The first requests queue behind each other, so there the mean is not the model's own time.
@@ -147,9 +151,10 @@ class Concurrency:
             point = self._last or point  # the level itself says more of its bounds than its probe does
         floor = point.load_for(self._quickest + self._allowed_wait)
         in_time = point.load * self._longest / point.on_wire
-        self._ceiling *= RECOVERY
+        doublings = ((now - self._cut_at) / (DOUBLES_AFTER + self._allowed_wait)) ** 2
+        ceiling = self._cut_to * exp(log(2) * min(doublings, 30))
         # A level that a slow producer or consumer leaves unused has not been shown to do any good.
-        most = min(self._ceiling, in_time, START_GROWTH * trial.highest_load)
+        most = min(ceiling, in_time, START_GROWTH * trial.highest_load)
         self._level, self._last = max(1, min(max(wanted, floor), most)), point
         if self._level < LEAST_CHANGE * level:
             return _Phase.PROBE if phase is _Phase.CRUISE else _Phase.CRUISE

@@ -121,10 +121,11 @@ class Connection:
 class Usage:
     """The calls of one model, or of a whole cluster."""
 
-    __slots__ = ("calls", "ended_at", "rounds")
+    __slots__ = ("awaited", "calls", "ended_at", "rounds")
 
     def __init__(self) -> None:
         self.calls = 0  # under way
+        self.awaited = 0  # as an endpoint's, and counted for a whole cluster alone
         self.ended_at = -inf
         self.rounds = 0.0  # successful inferences for each connection, which is the clock by which weights fade
 
@@ -306,6 +307,7 @@ class Attempt:
             candidate.breaker.admit(self, now)
         connection.attempts[self] = candidate.attempts[self] = None
         connection.endpoint.awaited += 1
+        candidate.model.cluster_usage.awaited += 1
         if runs_model:
             connection.has_run_model = True
             connection.backend.running += 1
@@ -415,6 +417,7 @@ class Attempt:
 
     def _stop_awaiting(self) -> None:
         self.connection.endpoint.awaited -= self._is_awaited
+        self.candidate.model.cluster_usage.awaited -= self._is_awaited
         self._is_awaited = False
 
     def _note_limits(self) -> None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 from math import inf
 
 from .effects import Effect
-from .endpoints import Endpoint
+from .endpoints import Endpoint, Usage
 from .events import Waiting
-from .membership import Membership
 from .terms import Wire
 
+LEAST_EACH = 4  # so that an endpoint that has frozen with all the sockets does not shut the others out
 # After descriptors have run out, an endpoint keeps this share of the sockets that it had, for this many seconds. The
 # rest is for probes and for the program's own files.
 KEPT, HOLDS = 0.75, 10.0
@@ -23,20 +23,20 @@ _RAN_OUT = "this process has run out of file descriptors; close some, or raise `
 class SocketLimit:
     """A stream counts until its first item, since after that its end may depend on the caller's other calls."""
 
-    def __init__(self, target: str, wire: Wire, membership: Membership, effects: list[Effect]) -> None:
-        self._target, self._membership, self._effects = target, membership, effects
+    def __init__(self, target: str, wire: Wire, usage: Usage, effects: list[Effect]) -> None:
+        self._target, self._usage, self._effects = target, usage, effects
         self._most, self._most_each = wire.most_sockets, wire.most_sockets_each
+        self._lower = min(self._most, self._most_each)
         self._lowered: dict[Endpoint, int] = {}
         self._lowered_until = -inf
 
-    def may_hold(self, in_flight: int, now: float) -> bool:
-        """False if `is_full` would be False everywhere, given all that the cluster has in flight."""
-        is_many = in_flight > self._most_each or in_flight * len(self._membership.endpoints) > self._most
-        return is_many or now < self._lowered_until
+    def may_hold(self, now: float) -> bool:
+        """False if no call is likely to be waiting for a socket, and `is_full` is False everywhere."""
+        usage = self._usage
+        return usage.awaited >= self._lower or usage.calls > self._lower or now < self._lowered_until
 
     def is_full(self, endpoint: Endpoint, now: float) -> bool:
-        # Each has a fixed share, since the idle sockets of one endpoint are of no use to another.
-        most = min(self._most_each, self._most / (len(self._membership.endpoints) or 1))
+        most = self._most_each if self._usage.awaited < self._most else LEAST_EACH
         if now < self._lowered_until:
             most = min(most, self._lowered.get(endpoint, inf))
         return endpoint.awaited + 1 > max(most, 1)

@@ -21,7 +21,7 @@ from .calls import Prepared
 # The window holds this many times as many requests as may be in flight, so that one slow answer does not stop the rest.
 WINDOW = 8
 # Bounds on a concurrency that is found, not given. One process of Python has no use for more requests than this, and
-# the bytes are those of the requests in flight and of the results that wait for their turn.
+# the bytes are those of the results that wait for their turn, and of the requests in flight or their likely replies.
 MOST_IN_FLIGHT, MOST_BYTES = 2048, 256 << 20
 RECOUNT_EVERY = 0.1  # seconds between counts of the healthy replicas
 
@@ -52,7 +52,7 @@ class Job:
         self._concurrency = Concurrency(timeout) if concurrency is None else concurrency
         self._bulk = Bulk()
         self._window: deque[Entry] = deque()
-        self._count = self._in_flight = self._bytes = 0
+        self._count = self._in_flight = self._bytes = self._reply_size = 0
         self._count_endpoints: Callable[[], int] = int
         self._endpoints, self._counted_at = 1, -inf
         self.wants_more = True
@@ -60,6 +60,11 @@ class Job:
     @property
     def has_result(self) -> bool:
         return bool(self._window) and self._window[0].prepared is None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether more results wait for the caller than requests for the servers."""
+        return self.has_result and len(self._window) > 2 * self._in_flight
 
     @property
     def is_over(self) -> bool:
@@ -89,7 +94,7 @@ class Job:
         spec, runtime = request.spec, self.session.runtime_for(request.host)
         spec.bulk, spec.queues_untimed = self._bulk, True
         self._in_flight += 1
-        self._resize(entry, spec.size)
+        self._resize(entry, max(spec.size, self._reply_size))
         if isinstance(self._concurrency, Concurrency):
             self._count_endpoints = lambda: runtime.decide(runtime.cluster.count_healthy, spec.model, spec.version)
             entry.ticket = self._concurrency.sent(self._in_flight, self._endpoints, monotonic())
@@ -107,6 +112,7 @@ class Job:
         if isinstance(self._concurrency, Concurrency) and entry.ticket is not None:
             self._concurrency.ended(entry.ticket, ending, now)
         self._resize(entry, len(getattr(ending.reply, "body", b"")))
+        self._reply_size = entry.size if ending.reason is None else self._reply_size
         try:
             entry.result = prepared.conclude(ending)
         except Exception as error:

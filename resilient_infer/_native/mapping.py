@@ -25,6 +25,8 @@ from .progress import Progress, reporting
 
 # Room comes with an answer, or with a new replica. Nothing announces the second, so it is looked for this often.
 LOOK_EVERY = 0.5
+SLOW_READ = 0.002  # seconds; an input that takes longer is doing work of its own, which replies are not to wait for
+LOOP_TURNS = 10  # enough for a request to be sent, or for a reply to reach the consumer
 
 
 def new_job(calls: Calls, model: str, options: Options, inference: Inference, concurrency: Any, errors: Any) -> Job:
@@ -80,22 +82,27 @@ def results(
         for ended in group.take(timeout):
             job.ended(*ended)
 
-    def start_one() -> None:
+    def start_one() -> bool:
+        """Returns whether the input was slow."""
+        began = monotonic()
         try:
             payload = next(requests)
         except Exception as error:
             job.input_ended(None if isinstance(error, StopIteration) else error)
-        else:
-            if call := job.add(payload):
-                group.start(call[0], dispatch.for_inference(job.session, call[1]))
+            return False
+        is_slow = monotonic() > began + SLOW_READ
+        if call := job.add(payload):
+            group.start(call[0], dispatch.for_inference(job.session, call[1]))
+        return is_slow
 
+    is_input_slow = False
     with progress as report, group.until_left(token):
         while not job.is_over:
-            # Two for each result, so that the fleet fills while a slow input does not hold results back.
+            # Two for each result, so that the fleet fills while results are handed over.
             for _ in range(2):
                 collect(0)
-                if job.has_room():
-                    start_one()
+                if job.has_room() and not (is_input_slow and job.is_behind):
+                    is_input_slow = start_one()
             if job.has_result:
                 yield _next_result(job, report)
             elif not (job.has_room() or job.is_over):
@@ -143,17 +150,24 @@ class _Feeder:
         job = self._job
         with contextlib.suppress(StopIteration, StopAsyncIteration):
             while job.wants_more:
-                if not job.has_room():
+                busy_until = monotonic() + SLOW_READ
+                while job.has_room() and monotonic() < busy_until:
+                    self._start(next(requests) if isinstance(requests, Iterator) else await anext(requests))
+                if job.has_room():  # an input that never awaits would keep the loop from the calls, whose time runs
+                    for _ in range(LOOP_TURNS):
+                        await asyncio.sleep(0)
+                elif job.wants_more:
                     self.changed.clear()
                     await self.changed.wait()
-                    continue
-                payload = next(requests) if isinstance(requests, Iterator) else await anext(requests)
-                if not job.wants_more:
-                    return
-                if call := job.add(payload):
-                    self._spawn(dispatch.run_async(job.session, call[1]), partial(self._call_ended, call[0]))
-                else:
-                    self.news.set()
+
+    def _start(self, payload: Any) -> None:
+        job = self._job
+        if not job.wants_more:
+            return  # a request has failed while the input was awaited
+        if call := job.add(payload):
+            self._spawn(dispatch.run_async(job.session, call[1]), partial(self._call_ended, call[0]))
+        else:
+            self.news.set()
 
     def _spawn(self, work: Any, done: Callable[[asyncio.Task[Any]], None]) -> None:
         self._tasks[task := self._loop.create_task(work)] = None

@@ -51,7 +51,7 @@ class HttpTransport:
 
     @property
     def identity(self) -> Hashable:
-        return self.settings, self.tls is not None
+        return self.settings, self.tls is not None, self.wire
 
     def connect(self, route: Route) -> PooledConnection:
         origin = Origin(route.address, self.settings, self.tls)

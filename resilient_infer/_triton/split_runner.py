@@ -9,7 +9,7 @@ from .._cancel import CancelToken
 from .._core.terms import Ending
 from .._protocols.triton_batches import Batch
 from .._records import Reason
-from .._runtime.request import Request, time_until
+from .._runtime.request import Request
 from .._runtime.session import Session
 from .._runtime.tasks import TaskDriver, cancel_and_wait
 from .._runtime.threads import ThreadDriver
@@ -77,7 +77,7 @@ class SplitRunner:
         return self._split.ending is None
 
     def time_left(self) -> float | None:
-        return time_until(self._split.deadline)
+        return self._split.time_left()
 
     def _collect(self, timeout: float | None) -> None:
         for taken, ending, _ in self._group.take(timeout):

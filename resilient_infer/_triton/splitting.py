@@ -43,13 +43,13 @@ class Split:
     def __init__(self, session: Session, request: Request, batch: Batch) -> None:
         self._request, self._batch, spec = request, batch, request.spec
         self._runtime, self._began = session.runtime_for(request.host), monotonic()
-        self.deadline = deadline_after(request.timeout)
+        self._deadline, self._unspent = deadline_after(request.timeout), request.timeout
         policy = session.policy._for_model(spec.model)
         self._is_resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
         self._whole = range(rows.count_rows(batch.inputs))
         self._bulk = Bulk(within=spec.bulk)
         self._unsent = deque([self._whole])
-        self._running: set[range] = set()
+        self._running: dict[range, float | None] = {}  # with the timeout that each was given
         self._refused: dict[range, Ending] = {}  # as too large, until the configuration has been read again
         self._answered: dict[range, Ending] = {}
         # What depends on a server's state goes out at once and whole, so that it keeps its place in its sequence.
@@ -60,6 +60,10 @@ class Split:
     def is_sent_whole(self) -> bool:
         """Whether the next call is the request as it is."""
         return not (self._must_ask or 0 < self._limit < len(self._whole)) and self._whole in self._unsent
+
+    def time_left(self) -> float | None:
+        """Where queueing here is not timed, only the time that attempts took is spent."""
+        return self._unspent if self._request.spec.queues_untimed else time_until(self._deadline)
 
     def requests(self) -> Iterator[tuple[range, Request]]:
         """Those that are due, each with its rows."""
@@ -78,7 +82,8 @@ class Split:
             self.ending = Ending(Reason.CALLER_ERROR, self._refusal(problem))
 
     def ended(self, taken: range, ending: Ending) -> None:
-        self._running.remove(taken)
+        if (given := self._running.pop(taken)) is not None and self._unspent is not None:
+            self._unspent = max(0.0, min(self._unspent, given - ending.duration))
         if self.ending is not None:
             return
         if taken == CONFIG:
@@ -140,8 +145,8 @@ class Split:
         return len(self._running) < PARTS_EACH * runtime.decide(runtime.cluster.count_healthy, spec.model, spec.version)
 
     def _start(self, taken: range, request: Request) -> tuple[range, Request]:
-        self._running.add(taken)
-        return taken, replace(request, timeout=time_until(self.deadline))
+        timeout = self._running[taken] = self.time_left()
+        return taken, replace(request, timeout=timeout)
 
     def _config_request(self) -> Request:
         spec = self._request.spec
@@ -151,7 +156,7 @@ class Split:
     def _part(self, taken: range) -> Request:
         rows.require_same_rows(self._batch.inputs)
         message, headers = self._batch.part(taken)
-        spec = replace(self._request.spec, size=len(message.body), bulk=self._bulk, queues_untimed=False)
+        spec = replace(self._request.spec, size=len(message.body), bulk=self._bulk)
         return self._derived(spec, message, headers)
 
     def _derived(self, spec: CallSpec, message: Any, own: Headers) -> Request:
@@ -173,7 +178,9 @@ class Split:
             attempts = tuple(Attempt(each.address, "first", each.duration, Outcome.SUCCESS) for each in endings)
             self.ending = Ending(Reason.NO_RETRY_LEFT, self._refusal(problem), attempts)
         else:
-            took, met_overload = monotonic() - self._began, any(each.met_overload for each in endings)
+            timeout, left = self._request.timeout, self.time_left()
+            took = monotonic() - self._began if timeout is None or left is None else timeout - left
+            met_overload = any(each.met_overload for each in endings)
             self.ending = Ending(None, reply, (), endings[0].address, took, met_overload)
 
     def _refusal(self, problem: object) -> Reply:

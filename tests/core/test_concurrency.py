@@ -66,6 +66,15 @@ def test_it_backs_off_from_a_full_queue(seed):
 
 
 @SEEDS
+def test_a_moment_of_overload_is_soon_forgotten(seed):
+    job = run(seed, partial(Server, 0.3, instances=50, queue=0), 2, 0.05)
+    for server in job.servers:
+        server.queue_size = None
+    job.clock.run(20)
+    assert job.refusals and job.rate(since=15) > 0.9 * capacity(job)
+
+
+@SEEDS
 def test_it_backs_off_when_the_servers_slow_down_and_returns_when_they_recover(seed):
     job = run(seed, partial(Server, 0.04, instances=16), 1, 10, timeout=1)
     (server,) = job.servers

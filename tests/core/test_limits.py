@@ -78,12 +78,22 @@ def test_the_queue_of_a_healthy_fleet_takes_any_number_and_fails_no_retry():
     assert max(server.most_running for server in world.servers.values()) == 2
 
 
+def test_a_pause_of_the_caller_does_not_bound_the_queue():
+    world = World(1, latency=0.002, policy=Policy(max_in_flight=1, max_waiters=5))
+    world.calls(50)
+    jobs = [world.start(duration=lambda _: 3.0)]
+    world.run(2)
+    jobs += [world.start() for _ in range(20)]
+    world.assert_at_rest()
+    assert not failed(jobs)
+
+
 def test_the_queue_is_bounded_once_it_has_stopped_moving():
     world = World(1, latency=1.0, policy=Policy(max_in_flight=1, max_waiters=5))
     world.call()
     world["a"].set("frozen")
     first = world.start()
-    world.run(20)
+    world.run(80)
     jobs = [world.start() for _ in range(7)]
     world["a"].set("up")
     world.assert_at_rest()

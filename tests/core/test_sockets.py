@@ -38,9 +38,23 @@ def test_calls_queue_for_a_socket_and_none_fails(replicas, front, each):
     assert {world[name].most_running for name in world.listed} == {each}
 
 
+def test_replicas_that_are_down_take_no_share_and_one_that_is_frozen_not_all():
+    world = World(4, wire=replace(HTTP, most_sockets=50))
+    for name in "bcd":
+        world[name].set("down")
+    world.calls(10)
+    world["a"].set("frozen")
+    jobs = [world.start() for _ in range(100)]
+    world.run(0.1)
+    assert len(world["a"].running) == 50
+    world["b"].set("up")
+    world.run(30)
+    assert not failed(jobs)
+
+
 def test_a_stream_that_has_begun_holds_up_no_call():
     world = World(1, wire=replace(HTTP, most_sockets=2))
-    for _ in range(5):
+    for _ in range(9):
         stream = world.start(spec=CallSpec(Kind.STREAM, "m"), duration=lambda _: 100.0)
         assert stream.call.commit(stream.sent[0], world.now)
     assert world.call().took < 0.1

@@ -55,10 +55,12 @@ for target in [({fleet.url!r}, "v2-grpc"), ({fleet.http_url!r}, "v2-http")]:
 
 def test_the_two_clients_differ_only_in_cancel():
     public = [name for name in dir(Client) if not name.startswith("_")]
-    assert public == ["close", "infer", "is_ready", "metadata", "predict", "replicas", "stream"]
+    assert public == ["close", "infer", "is_ready", "map", "metadata", "predict", "replicas", "stream"]
     for name in public:
         ours, theirs = (dict(inspect.signature(getattr(kind, name)).parameters) for kind in (Client, AsyncClient))
         ours.pop("cancel", None)
+        if name == "map":  # which on asyncio takes an async iterator too
+            ours["requests"] = ours["requests"].replace(annotation="Iterable[Any] | AsyncIterable[Any]")
         assert ours == theirs
 
 

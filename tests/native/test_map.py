@@ -144,6 +144,33 @@ def test_an_error_of_the_input_comes_as_it_is_after_the_results_before_it(client
     assert caught.value is problem and numbers(got) == list(range(20))
 
 
+def test_a_slow_input_holds_back_no_reply_and_no_result(native, _shared):
+    def slow():
+        for request in requests(24, read):
+            time.sleep(0.01)
+            yield request
+
+    async def in_a_loop():
+        async with AsyncClient(_shared.url) as client:
+            await client.infer("echo", next(requests()))
+            return [len(read) async for _ in client.map("echo", slow(), concurrency=24)]
+
+    read = []
+    if native.is_async:
+        read_by_then = asyncio.run(in_a_loop())
+    else:
+        read_by_then = [len(read) for _ in native(_shared.url).map("echo", slow(), concurrency=24)]
+    assert min(count - number for number, count in enumerate(read_by_then[6:10], 6)) < 6
+
+
+def test_large_replies_bound_the_concurrency(native, monkeypatch):
+    monkeypatch.setattr(job, "MOST_BYTES", 40_000)
+    read = []
+    with Fleet(1, models={"m": lambda inputs: {"X": np.zeros(10_000, np.uint8)}}, latency=0.01) as fleet:
+        ahead = [len(read) - number for number, _ in enumerate(native(fleet.url).map("m", requests(40, read)))]
+    assert max(ahead[10:]) <= 5
+
+
 def test_a_buffer_that_the_input_reuses_is_copied(client):
     def reusing(buffer=np.zeros(5000, np.int64)):  # noqa: B008
         for number in range(30):

@@ -3,6 +3,7 @@ def leftovers(triton):
     cluster = triton.cluster
     counts = {
         "calls": cluster.usage.calls,
+        "awaited": cluster.usage.awaited,
         "abandoned": len(cluster.cancellation.abandoned),
         "waiters": len(cluster.waiters.calls),
         "counted waiters": len(cluster.waiters.counted),

@@ -222,6 +222,13 @@ def test_one_deadline_or_cancel_ends_all_parts(connect, replicas, reason):
     assert len(parts(*replicas)) < 500
 
 
+def test_in_map_the_deadline_does_not_run_while_parts_queue(replicas):
+    with Client(replicas[0].address, policy=Policy(split_batches=True, max_in_flight=1)) as client:
+        options = {"parameters": {"seconds": "0.05"}, "concurrency": 15, "timeout": 1}
+        results = client.map("rows", ({"X": X[start : start + 100]} for start in range(15)), **options)
+        assert [each["Y"].tolist() for each in results] == [(2 * X[at : at + 100]).tolist() for at in range(15)]
+
+
 def test_only_the_parts_on_a_replica_that_dies_run_again(_servers):
     a, b = triton.restore(_servers)
     with Client([a.address, b.address], policy=SPLIT) as client, ThreadPoolExecutor(1) as pool:
