@@ -87,6 +87,10 @@ def tls_front(upstream, certificate, *, client_authority, alpn):
         started.set()
         await state["stop"].wait()
         if hasattr(server, "abort_clients"):  # from Python 3.13, they must not outlive their server
+            # One that has only just been accepted takes two turns of the loop to become a client.
+            asyncio.get_running_loop().remove_reader(server.sockets[0].fileno())
+            for _ in range(2):
+                await asyncio.sleep(0)
             server.abort_clients()
             await asyncio.sleep(0)
         server.close()

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from resilient_infer import InferenceError, Outcome, Reason
+from resilient_infer import InferenceError, Outcome, Policy, Reason
 
 from ..support.streams import Stream
 from ..support.waiting import PATIENCE, wait_until
@@ -90,7 +90,7 @@ def test_the_usual_error_page_is_an_outage(replicas, before, native, message):
         before(replicas[0], ERROR_PAGE.format(message)),
         dict.fromkeys(["INPUT0", "INPUT1"], ONE.repeat(16, 1)),
     )
-    client = native(front)
+    client = native(front, policy=Policy(max_wait=0))  # or a call would wait if a probe found the outage first
     client.infer("simple", inputs)
     replicas[0].stop()
     with pytest.raises(InferenceError) as caught:

@@ -97,6 +97,7 @@ def test_a_fleet_grows_from_one_to_three_and_loses_the_first(replicas, balancer,
     assert loads["stock grpc"].failures and loads["stock http"].failures
 
 
+@pytest.mark.alone  # the proof that a connection was refused must come before gRPC has connected again
 def test_a_call_that_must_not_repeat_is_not_lost_to_a_backend_that_does_not_listen(replicas, balancer, stack):
     replicas[2].stop()
     entrances = {kind: balancer.entrance() for kind in KINDS}
