@@ -54,7 +54,8 @@ def _throughput(bench, case, model, levels, seconds, rounds):
         with bench.part() as part:
             arguments = _addresses(replicas, wire), wire, "model"
             stock = {name: part.worker(kind, *arguments) for name, kind in peers.items()}
-            tried = {(name, each): rate(stock[name], each, seconds=3 * seconds / 8) for name in stock for each in levels}
+            trial = partial(rate, seconds=3 * seconds / 8)  # a shorter one ranks a batcher's levels by their start-up
+            tried = {(name, each): trial(stock[name], each) for name in stock for each in levels}
             name, each = max(tried, key=tried.get)
             variants = {name: partial(rate, part.worker(kind, *arguments)) for name, kind in OURS.items()}
             rates = interleaved(variants | {"stock": partial(rate, stock[name], each)}, rounds, lambda run: run())
