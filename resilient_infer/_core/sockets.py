@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from math import inf
 
+from .._records import Reason
 from .effects import Effect
 from .endpoints import Endpoint, Usage
 from .events import Waiting
@@ -17,7 +18,7 @@ LEAST_EACH = 4  # so that an endpoint that has frozen with all the sockets does 
 # rest is for probes and for the program's own files.
 KEPT, HOLDS = 0.75, 10.0
 
-_RAN_OUT = "this process has run out of file descriptors; close some, or raise `ulimit -n`"
+_RAN_OUT = f"{Reason.NO_DESCRIPTORS.value}; close some, or raise `ulimit -n`"
 
 
 class SocketLimit:

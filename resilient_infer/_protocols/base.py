@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from .._core.terms import CallSpec, ProbeResult, Progress, Question, Scope, Verdict
-from .._records import Outcome
+from .._records import Outcome, Reason
 from .._transport.base import Reply
 
 ANY_STATUS = "?"  # the status of an error that has only a message, as on a Triton stream
 
 # These failures of a connection are the same over every transport.
 NOT_SENT = Verdict(Outcome.NOT_SENT, Progress.NOT_RUN, Scope.ENDPOINT, waiting_helps=True, why="it cannot be reached")
-NO_DESCRIPTOR = replace(NOT_SENT, scope=Scope.PROCESS, why="this process has run out of file descriptors")
+NO_DESCRIPTOR = replace(NOT_SENT, scope=Scope.PROCESS, why=Reason.NO_DESCRIPTORS.value)
 TLS_REFUSED = Verdict(
     Outcome.CALLER_ERROR, Progress.NOT_RUN, Scope.ENDPOINT, why="its TLS settings and ours do not agree"
 )

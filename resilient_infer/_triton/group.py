@@ -30,7 +30,7 @@ class Group(Generic[K]):
         self._running: dict[K, Startable] = {}
         self._ended: queue.SimpleQueue[tuple[K, Ending, float]] = queue.SimpleQueue()
         self._generation = _forks.generation
-        self._is_cancelled = False
+        self.is_cancelled = False
 
     def start(self, key: K, runner: Startable) -> None:
         self.add(key, runner)
@@ -39,7 +39,7 @@ class Group(Generic[K]):
     def add(self, key: K, runner: Startable) -> None:
         """For a call that its owner runs, and whose ending it gives to `put`."""
         self._running[key] = runner
-        if self._is_cancelled:
+        if self.is_cancelled:
             runner.cancel()
 
     def put(self, key: K, ending: Ending) -> None:
@@ -59,7 +59,7 @@ class Group(Generic[K]):
 
     def cancel(self) -> None:
         """Also the calls that are yet to start."""
-        self._is_cancelled = True
+        self.is_cancelled = True
         # The latest first, or each that ends would make room for one that has not been sent.
         for runner in reversed(self._running.copy().values()):
             runner.cancel()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import queue
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from .. import _signals
 from .._core.endpoints import Connection
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._records import Reason
@@ -25,6 +23,7 @@ from .._transport.base import Reply
 from ..policy import Policy
 from .core import plans
 from .core.terms import Operation, TritonSpec
+from .group import Group
 
 _log = logging.getLogger("resilient_infer")
 
@@ -36,8 +35,7 @@ class PlanRunner:
         self._deadline = deadline_after(request.timeout)
         self._steps: list[plans.Step] = []
         self._endings: list[Ending] = []
-        self._drivers: list[ThreadDriver] = []
-        self._is_cancelled = False
+        self._group: Group[int] = Group()
 
     @classmethod
     def of(cls, session: Session, request: Request) -> PlanRunner:
@@ -52,12 +50,12 @@ class PlanRunner:
     def run(self) -> Ending:
         endings: list[Ending] | None = None
         try:
-            while not self._is_cancelled and (requests := self._advance(endings)) is not None:
+            while not self._group.is_cancelled and (requests := self._advance(endings)) is not None:
                 endings = self._run_together(requests)
         except BaseException:
             self.cancel()
             raise
-        return Ending(Reason.CANCELLED, None) if self._is_cancelled else self._result()
+        return Ending(Reason.CANCELLED, None) if self._group.is_cancelled else self._result()
 
     def start(self, done: Callable[[Ending], object]) -> None:
         require_thread("plan", self._request.in_context, lambda: done(self.run()))
@@ -69,23 +67,19 @@ class PlanRunner:
         return self._result()
 
     def cancel(self) -> bool:
-        self._is_cancelled = True
-        for driver in self._drivers:
-            driver.cancel()
+        self._group.cancel()
         return True
 
     def time_left(self) -> float | None:
         return time_until(self._deadline)
 
     def _run_together(self, requests: list[Request]) -> list[Ending]:
-        boxes: list[queue.SimpleQueue[Ending]] = [queue.SimpleQueue() for _ in requests]
-        for request, box in zip(requests, boxes, strict=True):
-            driver = ThreadDriver(self._session, request)
-            self._drivers.append(driver)
-            driver.start(box.put)
-        if self._is_cancelled:
-            self.cancel()
-        return [_signals.take(box) for box in boxes]
+        for index, request in enumerate(requests):
+            self._group.start(index, ThreadDriver(self._session, request))
+        endings: dict[int, Ending] = {}
+        while len(endings) < len(requests):
+            endings.update((index, ending) for index, ending, _ in self._group.take(None))
+        return [endings[index] for index in range(len(requests))]
 
     def _advance(self, endings: list[Ending] | None) -> list[Request] | None:
         """The calls to make next, or None at the end."""
