@@ -1,5 +1,6 @@
 """Servers start late and are replaced, and no call of the native client, or of httpx over our transport, fails."""
 
+import random
 import time
 from functools import partial
 
@@ -38,6 +39,12 @@ def test_calls_wait_for_a_server_that_is_still_starting(launch, callers, kind, p
         assert len(server.seen("started")) == len(calls)
 
 
+def unevenly(echo, model, delay):
+    """Clients share their counts, so a caller that never paused would always get the place that it had just left."""
+    time.sleep(random.uniform(0, delay / 2))
+    return echo(model, delay=delay)
+
+
 @pytest.mark.parametrize(
     ("kind", "protocols", "model"),
     [(KServe, KSERVE, "async"), (MLServer, V2, "async"), (TorchServe, TORCHSERVE, "echo")],
@@ -47,11 +54,11 @@ def test_a_rolling_restart_fails_no_call(launch, callers, kind, protocols, model
         servers.restore(replicas)
         delay = 0.02 if kind is TorchServe else 0.2  # its one worker takes all the callers in turn
         loads = [
-            callers.enter_context(Load(partial(echo, model, delay=delay), callers=2))
+            callers.enter_context(Load(partial(unevenly, echo, model, delay), callers=2))
             for echo in callers.ours(replicas, protocols)
         ]
         over_httpx = callers.over_httpx(replicas, protocols)
-        loads += [callers.enter_context(Load(partial(echo, model, delay=delay), callers=1)) for echo in over_httpx]
+        loads += [callers.enter_context(Load(partial(unevenly, each, model, delay), callers=1)) for each in over_httpx]
         controls = [
             callers.enter_context(Load(partial(plain.call, model, delay=delay), callers=1, may_fail=True))
             for plain in (callers.plain(replicas[-1], protocol) for protocol in protocols)
