@@ -33,10 +33,6 @@ def numbers(results):
     return [each if isinstance(each, InferenceError) else each["X"].item() for each in results]
 
 
-def total(fleet, what):
-    return sum(getattr(replica, what) for replica in fleet)
-
-
 def picky(inputs):
     if inputs["X"].item() % 10 == 7:
         raise ValueError("unlucky")
