@@ -19,6 +19,11 @@ _DEFAULT_BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=1.0)
 class Policy:
     """What the client may do to complete a call. Durations are in seconds."""
 
+    #: The deadline of a call that gives none. None, as in tritonclient, since only the user knows how long a model takes.
+    timeout: float | None = None
+    #: Once no replica has been usable for this long, calls fail at once until one is back. None: they wait, which
+    #: makes a restart invisible, and holds a thread of the caller's for each.
+    fail_fast_after: float | None = None
     #: Whether an inference that may have run can be run again. Nearly all models are pure functions.
     idempotent: bool = True
     #: Whether a slow call gets a copy on another replica. A budget keeps the extra load small.
@@ -60,6 +65,10 @@ class Policy:
         _require(self, "cancel_losers", (bool, type(None)), "True, False or None")
         _require(self, "max_attempts", (int,), "a whole number", least=1)
         _require(self, "max_wait", (int, float, type(None)), "a number of seconds or None", least=0)
+        _require(self, "timeout", (int, float, type(None)), "a number of seconds or None", least=0)
+        if self.timeout == 0:
+            raise ValueError("timeout must be above 0, or None for no limit")
+        _require(self, "fail_fast_after", (int, float, type(None)), "a number of seconds or None", least=0)
         _require(self, "max_waiters", (int,), "a whole number", least=1)
         _require(self, "max_in_flight", (int, type(None)), "a whole number or None", least=1)
         _require(self, "models", (Mapping,), "a mapping from model names to settings")

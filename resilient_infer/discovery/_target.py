@@ -6,7 +6,7 @@ import os
 import re
 import urllib.request
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from .._core.one_address import Front
@@ -23,11 +23,12 @@ from ._address import (
     split_scheme,
 )
 from ._dns import DnsName, join_address
+from ._failover import Failover, PlainUrl
 from ._kube import KubeService
 from ._resolver import Resolver, UsersResolver, read_settings
 from ._source import Finder
 
-Url: TypeAlias = str | Sequence[str] | Resolver
+Url: TypeAlias = PlainUrl | Failover
 
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _SERVICE = re.compile(rf"(?P<service>{_LABEL})(?:\.(?P<namespace>{_LABEL})(?:\.svc(?:\.{_LABEL})*\.?)?)?")
@@ -35,7 +36,7 @@ _SERVICE = re.compile(rf"(?P<service>{_LABEL})(?:\.(?P<namespace>{_LABEL})(?:\.s
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Either fixed `addresses`, or a `finder` to look them up."""
+    """Either fixed `addresses`, a `finder` to look them up, or the `parts` of a `Failover`."""
 
     label: str
     addresses: tuple[str, ...] | None = None
@@ -43,10 +44,11 @@ class Target:
     authority: str | None = None  # the name to present when an address that was looked up is dialled; may lack a port
     front: Front = Front.POSSIBLE
     interval: float | None = None  # between polls of the source, if not the usual
+    parts: tuple[Target, ...] = ()  # the primary first
 
     def unresolved(self) -> Target:
         """The same target as one replica, whose name the transport resolves."""
-        return Target(self.label, (self.label,)) if isinstance(self.finder, DnsName) else self
+        return Target(self.label, (self.label,), front=self.front) if isinstance(self.finder, DnsName) else self
 
 
 class Destination(NamedTuple):
@@ -58,15 +60,30 @@ class Destination(NamedTuple):
 def parse_url(url: Url, *, http: bool, tls: bool = False) -> Destination:
     """For every kind of client. `tls` says that the caller has asked for it by another argument. Does no I/O."""
     dialect = Dialect(http, bool(tls))
+    if isinstance(url, Failover):
+        return _failover(url._targets, dialect)
     if isinstance(url, Resolver):
         return Destination(_resolver(url, dialect), "", dialect.tls)
     texts = [url] if isinstance(url, str) else url
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
-        raise TypeError(f"url must be a string, a list of strings or a Resolver, not this {type(url).__name__}")
+        kind = type(url).__name__
+        raise TypeError(f"url must be a string, a list of strings, a Resolver or a Failover, not this {kind}")
     try:
         return _parse(texts, dialect)
     except ValueError as error:
         raise ValueError(f"url: {error}") from None
+
+
+def _failover(urls: Sequence[PlainUrl], dialect: Dialect) -> Destination:
+    """As in a list, all share TLS and a base path, and an address is taken for one server unless it has lb://."""
+    tls = any(parse_url(each, http=dialect.http, tls=dialect.tls).tls for each in urls)
+    destinations = [parse_url(each, http=dialect.http, tls=tls) for each in urls]
+    paths = {each.base_path for each in destinations} - {""}
+    if len(paths) > 1:
+        raise ValueError(f"url: a Failover's targets must have the same base path, not {' and '.join(sorted(paths))}")
+    targets = dict.fromkeys(each.target for each in destinations)
+    parts = tuple(replace(each, front=Front.NONE) if each.front is Front.POSSIBLE else each for each in targets)
+    return Destination(Target(" then ".join(each.label for each in parts), parts=parts), "".join(paths), tls)
 
 
 def _parse(texts: Sequence[str], dialect: Dialect) -> Destination:
