@@ -10,13 +10,14 @@ from . import events
 from ._cancel import CancelToken
 from ._patch import patch
 from ._records import Attempt, Outcome, Reason, Replica
+from .discovery._failover import Failover
 from .discovery._resolver import Resolver
 from .errors import InferenceError, SequenceLostError
 from .policy import Policy
 
 if TYPE_CHECKING:
     from ._httpx.transports import AsyncTransport, Transport
-    from .client import AsyncClient, Client, Prediction, Tls
+    from .client import AsyncClient, Client, Outputs, Prediction, Tls
 else:
 
     def __getattr__(name):
@@ -38,8 +39,10 @@ __all__ = [
     "Attempt",
     "CancelToken",
     "Client",
+    "Failover",
     "InferenceError",
     "Outcome",
+    "Outputs",
     "Policy",
     "Prediction",
     "Reason",

@@ -9,13 +9,14 @@ import httpx
 from numpy.typing import ArrayLike
 
 from ._cancel import CancelToken
+from ._core.affinity import Affinity
 from ._native import mapping
 from ._native.calls import Calls, Inference, Options, Prepared, checked_token
 from ._native.connections import Keys
 from ._native.headers import GivenHeaders
 from ._native.http_options import HttpOptions
 from ._native.inputs import DataFrame
-from ._native.outputs import Arrays
+from ._native.outputs import Outputs
 from ._native.prediction import Prediction
 from ._native.sessions import ChannelOptions, Security, open_session
 from ._native.streams import AsyncStream, Stream
@@ -26,7 +27,7 @@ from ._triton import dispatch
 from .discovery._target import Url
 from .policy import Policy
 
-__all__ = ["AsyncClient", "Client", "Prediction", "Tls"]
+__all__ = ["AsyncClient", "Client", "Outputs", "Prediction", "Tls"]
 
 T = TypeVar("T")
 
@@ -66,8 +67,8 @@ class Client(_Base):
     """Any number of threads may share one.
 
     `timeout` is in seconds and covers the whole call, with its waits and retries. `idempotent` overrides the policy.
-    The steps of a sequence go to one replica, in order. A failed call raises `InferenceError`, and a method that the
-    protocol lacks raises `NotImplementedError`.
+    The steps of a sequence go to one replica, in order. Calls with the same `affinity` prefer the same replica. A
+    failed call raises `InferenceError`, and a method that the protocol lacks raises `NotImplementedError`.
     """
 
     def infer(
@@ -86,16 +87,18 @@ class Client(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
+        affinity: Affinity = None,
         cancel: CancelToken | None = None,
-    ) -> Arrays:
+    ) -> Outputs:
         """Runs a model on named arrays, over "v2-grpc" or "v2-http". Returns new, writable arrays.
 
         Each column of a pandas DataFrame is an input. `input_parameters` has parameters for single inputs, by their
         names. Without `outputs` it returns all that the model has.
         """
         inference = Inference(
-            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id
-        )
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id,
+            affinity,
+        )  # fmt: skip
         prepared = self._calls.infer(model, inputs, Options(version, timeout, headers), inference)
         return self._run(prepared, cancel)
 
@@ -111,10 +114,11 @@ class Client(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
+        affinity: Affinity = None,
         cancel: CancelToken | None = None,
     ) -> Prediction:
         """Sends bytes or text as they are, and anything else as JSON. Over "v2-http" this is Triton's `generate`."""
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end)
+        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, affinity=affinity)
         prepared = self._calls.predict(model, payload, Options(version, timeout, headers), inference)
         return self._run(prepared, cancel)
 
@@ -133,6 +137,7 @@ class Client(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
+        affinity: Affinity = None,
         cancel: CancelToken | None = None,
     ) -> Stream:
         """Starts a call with many results. It is retried only before the first, and leaving the loop cancels it.
@@ -140,7 +145,7 @@ class Client(_Base):
         Over "v2-grpc" the payload and the items are arrays, as for `infer`. Otherwise they are as for `predict`.
         """
         inference = Inference(
-            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, "", affinity
         )
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return Stream(self._session, prepared, checked_token(cancel))
@@ -185,7 +190,10 @@ class Client(_Base):
         headers: GivenHeaders = None,
         cancel: CancelToken | None = None,
     ) -> bool:
-        """Whether any replica says that the model, or without one the server, is ready. Waits out no outage."""
+        """Whether any replica says that the model, or without one the server, is ready. Waits out no outage.
+
+        A replica that has just been failing the model's calls does not count, whatever it says.
+        """
         return self._run(self._calls.is_ready(model, Options(version, timeout, headers)), cancel)
 
     def metadata(
@@ -233,11 +241,13 @@ class AsyncClient(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
-    ) -> Arrays:
+        affinity: Affinity = None,
+    ) -> Outputs:
         """As `Client.infer`."""
         inference = Inference(
-            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id
-        )
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, request_id,
+            affinity,
+        )  # fmt: skip
         prepared = self._calls.infer(model, inputs, Options(version, timeout, headers), inference)
         return await self._run(prepared)
 
@@ -253,9 +263,10 @@ class AsyncClient(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
+        affinity: Affinity = None,
     ) -> Prediction:
         """As `Client.predict`."""
-        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end)
+        inference = Inference(idempotent, sequence_id, sequence_start, sequence_end, affinity=affinity)
         prepared = self._calls.predict(model, payload, Options(version, timeout, headers), inference)
         return await self._run(prepared)
 
@@ -274,10 +285,11 @@ class AsyncClient(_Base):
         sequence_id: int | str | None = None,
         sequence_start: bool = False,
         sequence_end: bool = False,
+        affinity: Affinity = None,
     ) -> AsyncStream:
         """As `Client.stream`, for `async for`. It is not awaited."""
         inference = Inference(
-            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters
+            idempotent, sequence_id, sequence_start, sequence_end, outputs, parameters, input_parameters, "", affinity
         )
         prepared = self._calls.stream(model, payload, Options(version, timeout, headers), inference)
         return AsyncStream(self._session, prepared)

@@ -6,9 +6,19 @@ import logging
 import threading
 from collections.abc import Callable
 
-from ._core.events import CallFailed, Event, HedgeWithheld, LookupFailed, ReplicaChanged, Resent, Waiting
+from ._core.events import CallFailed, Event, FailedOver, HedgeWithheld, LookupFailed, ReplicaChanged, Resent, Waiting
 
-__all__ = ["CallFailed", "Event", "HedgeWithheld", "LookupFailed", "ReplicaChanged", "Resent", "Waiting", "subscribe"]
+__all__ = [
+    "CallFailed",
+    "Event",
+    "FailedOver",
+    "HedgeWithheld",
+    "LookupFailed",
+    "ReplicaChanged",
+    "Resent",
+    "Waiting",
+    "subscribe",
+]
 
 _log = logging.getLogger("resilient_infer")
 _subscribers: dict[object, Callable[[Event], object]] = {}

@@ -31,6 +31,7 @@ class _Output:
 @dataclass(frozen=True, slots=True)
 class _Layout:
     outputs: tuple[_Output, ...]
+    outline: Any  # the response without its raw contents, parsed
     # For each output: the bytes between it and the one before, where those start, and where its raw contents are.
     places: tuple[tuple[bytes, int, slice], ...]
 
@@ -43,8 +44,11 @@ class ResponseReader:
         self._layouts: dict[int, _Layout] = {}  # by the length of the response
         self._misses = itertools.count(1)
 
-    def read(self, body: bytes) -> tuple[Sequence[Any], Sequence[Raw], Any]:
-        """The outputs, the raw contents, and the whole response, parsed or as it came. Raises what `parse` does."""
+    def read(self, body: bytes) -> tuple[Sequence[Any], Sequence[Raw], Any, Any]:
+        """The outputs, the raw contents, the whole response (parsed or not), and a message with its other fields.
+
+        Raises what `parse` does.
+        """
         size = len(body)
         if (layout := self._layouts.get(size)) is not None:
             source, raws = body if size < VIEWS_FROM else memoryview(body), []
@@ -53,17 +57,17 @@ class ResponseReader:
                     break
                 raws.append(source[place])
             else:
-                return layout.outputs, raws, body
+                return layout.outputs, raws, body, layout.outline
         is_learning = next(self._misses) % LEARN_EVERY == 0
         outline, views = _split(body) if is_learning or size >= VIEWS_FROM else (body, [])
         message = self._parse(outline)
         if not views:
-            return message.outputs, message.raw_output_contents, message
+            return message.outputs, message.raw_output_contents, message, message
         if is_learning and len(views) == len(message.outputs) and len(outline) <= LONGEST_OUTLINE:
-            self._learn(outline, message.outputs, views)
-        return message.outputs, views if size >= VIEWS_FROM else [bytes(view) for view in views], body
+            self._learn(outline, message, views)
+        return message.outputs, views if size >= VIEWS_FROM else [bytes(view) for view in views], body, message
 
-    def _learn(self, outline: bytes, outputs: Sequence[Any], views: Sequence[memoryview]) -> None:
+    def _learn(self, outline: bytes, message: Any, views: Sequence[memoryview]) -> None:
         """Notes the layout with the raw contents last, as servers write it. Only such a response can match it."""
         places, end = [], 0
         for view in views:
@@ -72,8 +76,8 @@ class ResponseReader:
             places.append((before, start, slice(start + len(before), end)))
         if len(self._layouts) >= MOST_LAYOUTS:
             self._layouts = {}
-        described = tuple(_Output(each.name, each.datatype, tuple(each.shape)) for each in outputs)
-        self._layouts[end] = _Layout(described, tuple(places))
+        described = tuple(_Output(each.name, each.datatype, tuple(each.shape)) for each in message.outputs)
+        self._layouts[end] = _Layout(described, message, tuple(places))
 
 
 def _split(body: bytes) -> tuple[bytes, list[memoryview]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import SupportsIndex
 
 from .balancer import cost_of
 from .endpoints import Candidate, Model
@@ -16,6 +17,19 @@ from .membership import Membership
 # A candidate loses its place once it has this many times the mean calls of the others, and this many more. A process
 # sees only its own few calls, so a bound in proportion alone would be crossed by a single one.
 BUSIER_FACTOR, BUSIER_BY = 1.25, 2
+
+Affinity = str | bytes | SupportsIndex | None
+
+
+def key_for(affinity: Affinity) -> bytes | None:
+    """17 and "17" are one key, since services pass ids on as text. An empty one is none, as for an unknown user."""
+    if isinstance(affinity, SupportsIndex) and not isinstance(affinity, bool):
+        affinity = str(affinity.__index__())
+    if isinstance(affinity, str):
+        return affinity.encode(errors="surrogatepass") or None
+    if affinity is None or isinstance(affinity, bytes):
+        return affinity or None
+    raise TypeError(f"affinity must be a string, bytes or an integer, not a {type(affinity).__name__}")
 
 
 def places(key: bytes, candidates: Sequence[Candidate], now: float) -> dict[Candidate, int]:
@@ -35,10 +49,11 @@ def with_preferred(
     """In a large cluster each process has its own subset as members, which may lack the endpoint that has the key."""
     if len(membership.addresses) <= len(candidates):
         return candidates
-    address = min(membership.addresses, key=lambda each: _score(key, each))
-    if any(each.connection.route.address == address for each in candidates):
-        return candidates
-    return [membership.connection(address).candidate(model), *candidates]
+    for part in membership.active_parts:
+        address = min(part.addresses, key=lambda each: _score(key, each), default=None)
+        if address is not None and not any(each.connection.route.address == address for each in candidates):
+            candidates = [part.connection(address).candidate(model), *candidates]
+    return candidates
 
 
 def _score(key: bytes, address: str) -> int:

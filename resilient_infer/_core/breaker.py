@@ -88,6 +88,11 @@ class Breaker:
         """Lets the trial start now."""
         self._until, self.has_passed_probe = min(self._until, now), True
 
+    @property
+    def failed_at(self) -> float:
+        """When it was last ejected for failing calls, unless it has worked or its process has been replaced since."""
+        return self._ejected_at if self._ejections and self.cause in (Cause.FAILING, Cause.WORKER_DIED) else -inf
+
     def forgive(self, now: float) -> None:
         """The process that misbehaved has been replaced."""
         self._ejections, self._until = 0, min(self._until, now)

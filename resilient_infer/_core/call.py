@@ -17,6 +17,7 @@ from typing import Any
 from .._records import Attempt as AttemptRecord, AttemptKind, Outcome, Reason
 from ..policy import Policy
 from .cluster import Cluster
+from .effects import CountFailure
 from .endpoints import Attempt, Candidate
 from .events import CallFailed, Resent
 from .terms import CallSpec, Ending, Kind, Verdict
@@ -24,6 +25,7 @@ from .terms import CallSpec, Ending, Kind, Verdict
 MAX_HISTORY = 64  # a long wait makes a free attempt every second or so; the first and last halves are kept
 
 _OF_OVERLOAD = (Outcome.BUSY, Outcome.DEADLINE)
+_CALLERS_OWN = (Reason.CALLER_ERROR, Reason.CANCELLED, Reason.CLOSED)
 
 
 class Call(ABC):
@@ -32,7 +34,9 @@ class Call(ABC):
     # Timed calls share a limit if their sizes are alike and their timeouts are within a factor of two. So urgent calls
     # do not hold up patient ones, nor large calls small ones. None for a call that is under no such limit.
     limit_class: Hashable = None
+    source = Ending(None, None)  # who gave the output of a stream, as if the call had ended with the first of it
     _clock_stopped_at = inf
+    _is_counted = True  # whether its failure is one that the caller sees
 
     def __init__(self, cluster: Cluster, spec: CallSpec, policy: Policy, deadline: float, now: float) -> None:
         self.cluster, self.spec, self.policy = cluster, spec, policy
@@ -86,6 +90,7 @@ class Call(ABC):
             return False
         if not attempt.is_committed:
             attempt.mark_committed()
+            self._note_source(attempt, now)
             self._drop_all_but(attempt, now)
             self.cluster.waiters.leave(self)
         return True
@@ -167,7 +172,7 @@ class Call(ABC):
             attempt.record_miss(now)
         if len(self.history) >= MAX_HISTORY:
             del self.history[MAX_HISTORY // 2]
-        self.history.append(AttemptRecord(attempt.route.address, attempt.kind, now - attempt.started, outcome))
+        self.history.append(_record_of(attempt, outcome, now))
 
     def _last_cause(self) -> object:
         """The failure to raise if the call ends without an answer."""
@@ -182,10 +187,20 @@ class Call(ABC):
         self.live = [] if winner is None else [winner]
 
     def _answer(self, winner: Attempt | None, reply: object, now: float) -> None:
+        ending = Ending(None, reply) if winner is None else self._answered_by(winner, reply, now)
         if winner is None or len(self.live) > 1:
             self._drop_all_but(winner, now)
-        ending = Ending(None, reply, (), winner.route.address, now - winner.started) if winner else Ending(None, reply)
         self._end(ending, winner, now)
+
+    def _note_source(self, attempt: Attempt, now: float) -> None:
+        self.source = self._answered_by(attempt, None, now)
+
+    def _answered_by(self, winner: Attempt, reply: object, now: float) -> Ending:
+        others: tuple[AttemptRecord, ...] = ()
+        if self.history or len(self.live) > 1:
+            losers = (each for each in self.live if each is not winner)
+            others = (*self.history, *(_record_of(each, Outcome.CANCELLED, now) for each in losers))
+        return Ending(None, reply, (), winner.route.address, now - winner.started, False, winner.kind, others)
 
     def _give_up(self, reason: Reason, reply: object, now: float) -> None:
         is_cancelled = reason is not Reason.DEADLINE
@@ -196,6 +211,8 @@ class Call(ABC):
             self.cluster.cancellation.call_gave_up(attempt, now, is_cancelled=is_cancelled)
         attempts = tuple(self.history)
         self.cluster.effects.append(CallFailed(self.cluster.target, self.model.label, reason, attempts))
+        if self._is_counted and reason not in _CALLERS_OWN:
+            self.cluster.effects.append(CountFailure(self.model.label, reason))
         self._end(Ending(reason, reply, attempts), None, now)
 
     def _end(self, ending: Ending, winner: Attempt | None, now: float) -> None:
@@ -207,3 +224,7 @@ class Call(ABC):
             self.cluster.waiters.leave(self)
         self._ended(winner, now)
         self.model.call_ended(now, is_answered=winner is not None)
+
+
+def _record_of(attempt: Attempt, outcome: Outcome, now: float) -> AttemptRecord:
+    return AttemptRecord(attempt.route.address, attempt.kind, now - attempt.started, outcome)

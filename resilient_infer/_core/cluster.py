@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from math import inf
 from random import Random
 
 from .._records import Outcome, Replica
@@ -11,10 +12,9 @@ from . import lateness
 from .cancellation import Cancellation
 from .effects import Effect, Probe, StartTicks, Wake
 from .endpoints import MODELS_A_TICK, Attempt, Connection, Model, Usage
-from .lookups import Lookups
-from .membership import Membership
 from .outages import Outages
 from .outliers import OutlierDetector
+from .parts import Part, build
 from .probing import Prober
 from .snapshot import snapshot
 from .sockets import SocketLimit
@@ -32,21 +32,12 @@ MAX_MODELS = 20_000  # twice what the largest model meshes serve; beyond it, idl
 
 
 class Cluster:
-    def __init__(
-        self,
-        target: str,
-        addresses: Sequence[str] | None,
-        wire: Wire,
-        random: Random,
-        *,
-        lookup_every: float | None = None,
-        new_membership: Callable[[Wire, list[Effect], Random], Membership] = Membership,
-    ) -> None:
-        """`addresses` is None for a target that has to be looked up."""
+    def __init__(self, target: str, parts: Sequence[Part], wire: Wire, random: Random) -> None:
+        """`parts` is one plain target, or a primary and its standbys."""
         self.target, self.wire = target, wire
         self.effects: list[Effect] = []
-        self.membership = membership = new_membership(wire, self.effects, random)
-        self.lookups = Lookups(target, membership, self.effects, is_fixed=addresses is not None, every=lookup_every)
+        membership, self.lookups = build(target, parts, wire, self.effects, random)
+        self.membership = membership
         self.outliers = OutlierDetector(target, membership, self.lookups, self.effects, random)
         self.prober = Prober(membership, self.outliers, wire, self.effects, random)
         self.waiters = Waiters(self.effects)
@@ -56,9 +47,9 @@ class Cluster:
         self.usage = Usage()
         self.sockets = SocketLimit(target, wire, self.usage, self.effects)
         self.is_ticking = False
+        self.resumed_at = -inf
         self.next_tick_in = TICK
         self._random = random
-        membership.set(addresses or ())
 
     # What calls report
 
@@ -71,7 +62,7 @@ class Cluster:
 
     def resume(self, now: float) -> None:
         """A call is made while no ticks are coming."""
-        self.is_ticking = True
+        self.is_ticking, self.resumed_at = True, now
         self.lookups.resume(now)
         self.effects.append(StartTicks())
 
@@ -132,14 +123,14 @@ class Cluster:
         self._wake_late_calls(probe.connection, now)
         self.waiters.wake_all()
 
-    def looked_up(self, listing: Listing, failure: object, now: float) -> None:
+    def looked_up(self, priority: int, listing: Listing, failure: object, now: float) -> None:
         """`failure` is the reply for calls that find no address."""
-        self.lookups.answered(listing, failure, now)
+        self.lookups.answered(priority, listing, failure, now)
         self.waiters.wake_all()
 
-    def listing_confirmed(self, now: float) -> None:
+    def listing_confirmed(self, priority: int, now: float) -> None:
         """The answer to `LookUp` from a source that is being watched, and has nothing new."""
-        self.lookups.confirmed()
+        self.lookups.confirmed(priority)
         self.waiters.wake_all()
 
     def tick(self, now: float) -> bool:
@@ -165,10 +156,11 @@ class Cluster:
         self.is_ticking = False
 
     def count_healthy(self, name: str, version: str, now: float) -> int:
-        """The endpoints that are not known to fail a model."""
+        """The endpoints that are not known to fail a model, without the standbys of those."""
         model, members = self.models.get((name, version)), self.membership.members
         candidates = () if model is None else model.candidates_on(members)
-        return len({each.connection.endpoint for each in candidates if not (each.cause or each.connection.tier)})
+        healthy = [each.connection for each in candidates if not (each.cause or each.connection.tier)]
+        return len({each.endpoint for each in healthy if each.route.priority == healthy[0].route.priority})
 
     def snapshot(self, now: float) -> tuple[Replica, ...]:
         return snapshot(self.membership, now)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from .._records import Reason
 from .endpoints import Attempt, Caller, Candidate, Connection
 from .events import Event
 from .terms import Route
@@ -53,5 +54,15 @@ class Probe:
 class LookUp:
     """Resolve the target, and pass the result to `Cluster.looked_up`."""
 
+    priority: int  # of the part, if the target has standbys
 
-Effect: TypeAlias = Wake | Abort | Disconnect | StartTicks | Probe | LookUp | Event
+
+@dataclass(frozen=True, slots=True)
+class CountFailure:
+    """A call has failed through no choice or mistake of its caller's."""
+
+    model: str
+    reason: Reason
+
+
+Effect: TypeAlias = Wake | Abort | Disconnect | StartTicks | Probe | LookUp | CountFailure | Event

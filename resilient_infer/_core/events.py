@@ -39,6 +39,18 @@ class ReplicaChanged(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class FailedOver(Event):
+    """A model's calls now go `to` another target of a `Failover`. Its `priority` is 0 for the primary."""
+
+    to: str
+    priority: int
+
+    def __str__(self) -> str:
+        where = "to the standby" if self.priority else "back to the primary"
+        return f"{self._subject()}: calls go {where} {brief(self.to)}"
+
+
+@dataclass(frozen=True, slots=True)
 class Resent(Event):
     """A call was sent once more, as a retry, a hedge or a rescue."""
 

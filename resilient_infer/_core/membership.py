@@ -5,7 +5,7 @@ Source: the subchannel list of a gRPC load-balancing policy. A connection that i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from random import Random
 
 from .breaker import Cause
@@ -19,8 +19,11 @@ LEAVING_TIER = 1
 
 
 class Membership:
-    def __init__(self, wire: Wire, effects: list[Effect], random: Random) -> None:
-        self._wire, self._effects, self._random = wire, effects, random
+    has_standbys = False
+
+    def __init__(self, wire: Wire, effects: list[Effect], random: Random, priority: int = 0) -> None:
+        self._wire, self._effects, self._random, self.priority = wire, effects, random, priority
+        self._changed: Callable[[], None] = lambda: None
         self._subset = Subset(random)
         self._unused_since: dict[Connection, float] = {}
         self._holds_state: Callable[[Connection], bool] = lambda connection: False
@@ -29,7 +32,7 @@ class Membership:
         self.leaving: Sequence[str] = ()
         self.listed: set[str] = set()
         self.endpoints: dict[str, Endpoint] = {}
-        self.connections: dict[Route, Connection] = {}  # the members, and others while they are in use
+        self.connections: MutableMapping[Route, Connection] = {}  # the members, and others while they are in use
         self.members: list[Connection] = []  # in order of tier; a change makes a new list
         self.has_peers = False  # whether a second attempt can be expected to reach another server
 
@@ -42,6 +45,35 @@ class Membership:
     def dedicated(self) -> Connection | None:
         """The connection for calls that leave state on a server, if the members may change servers."""
         return None
+
+    @property
+    def all_dedicated(self) -> Sequence[Connection]:
+        """Such connections of all its parts."""
+        return ()
+
+    @property
+    def parts(self) -> Sequence[Membership]:
+        """Those of a primary and its standbys. A plain target is its own only part."""
+        return (self,)
+
+    @property
+    def active_parts(self) -> Sequence[Membership]:
+        """Without the standbys that no call has needed lately. `members` and `addresses` are those of these."""
+        return (self,)
+
+    def add_standby(self, now: float) -> bool:
+        """Makes the next standby active. False if there is none."""
+        return False
+
+    def mark_needed(self, connection: Connection, now: float) -> None:
+        """Keeps its part active."""
+
+    def narrow(self, model: Model, choices: Sequence[Candidate], has_faulted: bool, now: float) -> list[Candidate]:
+        """Those of the part that is to take a call. Empty if the call should try a further standby."""
+        return list(choices)
+
+    def on_change(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
 
     def keep_while(self, holds_state: Callable[[Connection], bool]) -> None:
         """A connection stays open for as long as `holds_state` says so."""
@@ -57,7 +89,8 @@ class Membership:
 
     def connection(self, address: str) -> Connection:
         """The lasting connection to an address, whether or not it is a member."""
-        connection = self.connections.get(Route(address)) or self._add(Route(address), Backend())
+        route = Route(address, priority=self.priority)
+        connection = self.connections.get(route) or self._add(route, Backend())
         self._unused_since.pop(connection, None)
         return connection
 
@@ -116,12 +149,13 @@ class Membership:
     def _update_members(self) -> None:
         self.members = self._choose_members()
         self.has_peers = len({each.backend for each in self.members if not each.tier}) > 1
+        self._changed()
 
     def _choose_members(self) -> list[Connection]:
         is_running, members = self.has_answered, []
         for tier, addresses in ((0, self._subset.choose(self.addresses)), (LEAVING_TIER, self.leaving)):
             for address in addresses:
-                is_new = Route(address) not in self.connections
+                is_new = Route(address, priority=self.priority) not in self.connections
                 members.append(connection := self.connection(address))
                 connection.set_tier(tier)
                 if is_new and is_running:  # a server that has just started may be cold
@@ -136,3 +170,6 @@ class Membership:
                 self._subset.move_to_back(connection.route.address)
                 return True
         return False
+
+
+NewMembership = Callable[[Wire, list[Effect], Random, int], Membership]

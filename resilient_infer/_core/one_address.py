@@ -11,7 +11,7 @@ The rest of the core sees only the methods of `Membership`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from math import inf
@@ -20,7 +20,7 @@ from random import Random
 from .breaker import Cause
 from .effects import Disconnect, Effect
 from .endpoints import Backend, Candidate, Connection, Model
-from .membership import LEAVING_TIER, Membership
+from .membership import LEAVING_TIER, Membership, NewMembership
 from .terms import Kind, Route, Wire
 from .weights import ERRORS_FORGIVEN
 
@@ -41,7 +41,7 @@ class Front(Enum):
     BALANCER = auto()  # the user has said that there are several servers behind it
 
 
-def membership_for(front: Front, fixed: Sequence[str] | None) -> Callable[[Wire, list[Effect], Random], Membership]:
+def membership_for(front: Front, fixed: Sequence[str] | None) -> NewMembership:
     """`fixed` is the addresses of a target that lists them itself."""
     never_applies = front is Front.NONE or (front is Front.POSSIBLE and len(fixed or ()) > 1)
     return Membership if never_applies else partial(OneAddress, is_declared=front is Front.BALANCER)
@@ -50,8 +50,8 @@ def membership_for(front: Front, fixed: Sequence[str] | None) -> Callable[[Wire,
 class OneAddress(Membership):
     """While a name that is no declared balancer has several addresses, this behaves as its base class does."""
 
-    def __init__(self, wire: Wire, effects: list[Effect], random: Random, *, is_declared: bool) -> None:
-        super().__init__(wire, effects, random)
+    def __init__(self, wire: Wire, effects: list[Effect], random: Random, priority: int, *, is_declared: bool) -> None:
+        super().__init__(wire, effects, random, priority)
         self._is_declared = is_declared
         self._least, self._most = DECLARED if is_declared else PLAIN
         self._numbers = itertools.count(1)
@@ -66,6 +66,10 @@ class OneAddress(Membership):
     @property
     def dedicated(self) -> Connection | None:
         return self._dedicated
+
+    @property
+    def all_dedicated(self) -> Sequence[Connection]:
+        return () if self._dedicated is None else (self._dedicated,)
 
     def connection(self, address: str) -> Connection:
         return self._dedicated if self._dedicated and address in self.listed else super().connection(address)
@@ -101,9 +105,9 @@ class OneAddress(Membership):
             return route
         must_vet = kind is not Kind.CHECK  # a health method is its own test
         if connection is self._dedicated:
-            return Route(route.address, route.number, 0, must_vet)
+            return Route(route.address, route.number, 0, must_vet, route.priority)
         is_at_risk = self._is_declared or not resendable or now - self._failed_at < VET_FOR
-        return Route(route.address, route.number, None, True) if must_vet and is_at_risk else route
+        return Route(route.address, route.number, None, True, route.priority) if must_vet and is_at_risk else route
 
     def probe_route(self, connection: Connection) -> Route | None:
         replaced = (old for old, successor in self._successors.items() if successor is connection)
@@ -167,7 +171,8 @@ class OneAddress(Membership):
         number = next(self._numbers)
         address = self.addresses[(self._first_turn + number) % len(self.addresses)]
         backend = Backend() if self._is_declared else self._dedicated.backend
-        return self._add(Route(address, number), backend, probes_reach_server=not self._wire.pools_sockets)
+        route = Route(address, number, priority=self.priority)
+        return self._add(route, backend, probes_reach_server=not self._wire.pools_sockets)
 
     def _has_expired(self, connection: Connection, now: float) -> bool:
         if connection not in self._expires:

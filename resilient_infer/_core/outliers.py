@@ -19,7 +19,7 @@ from .breaker import ABSENT, Breaker, Cause
 from .effects import Effect
 from .endpoints import Attempt, Candidate, Connection
 from .events import ReplicaChanged
-from .lookups import Lookups
+from .lookups import AllLookups
 from .membership import Membership
 from .terms import Finding, Progress, Scope, Verdict
 
@@ -34,7 +34,7 @@ NOT_LOADED = Verdict(Outcome.UNKNOWN_MODEL, Progress.NOT_RUN, Scope.MODEL, why="
 
 class OutlierDetector:
     def __init__(
-        self, target: str, membership: Membership, lookups: Lookups, effects: list[Effect], random: Random
+        self, target: str, membership: Membership, lookups: AllLookups, effects: list[Effect], random: Random
     ) -> None:
         self._target, self._membership, self._lookups = target, membership, lookups
         self._effects, self._random = effects, random
@@ -132,7 +132,7 @@ class OutlierDetector:
         if candidate is not None:
             candidate.mark_failing()
         else:
-            self._lookups.endpoint_failed()
+            self._lookups.endpoint_failed(connection.route.priority)
         return True
 
     def _connection_broke(self, attempt: Attempt, verdict: Verdict, reply: object, now: float) -> None:
@@ -142,7 +142,7 @@ class OutlierDetector:
         self.generation += 1
         liveness.lost(self.generation)
         self._membership.failed(connection, None, now)
-        self._lookups.endpoint_failed()
+        self._lookups.endpoint_failed(connection.route.priority)
         if liveness.losses >= STRIKES and connection.breaker.cause is not Cause.SILENT:
             self.eject(connection, None, Cause.FAILING, verdict.why, reply, attempt.generation, now)
 

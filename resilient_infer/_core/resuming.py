@@ -49,6 +49,7 @@ class ResumableCall(RoutedCall):
         """It has won a race, or has no rival."""
         is_new = attempt is not self._source
         if is_new:
+            self._note_source(attempt, now)
             self.cluster.outliers.succeeded(attempt, now, is_awaited=True)
             self.cluster.outages.ended(self.model)
             self.cluster.waiters.wake(self.model)  # the success may have made room

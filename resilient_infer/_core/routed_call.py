@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from math import inf
 
 from .._records import AttemptKind, Outcome, Reason
-from . import admission, affinity, balancer, hedging, lateness, outages, probing
+from . import admission, affinity, balancer, fail_fast, hedging, lateness, outages, probing
 from .balancer import History
 from .breaker import Cause
 from .call import Call
@@ -107,13 +107,38 @@ class RoutedCall(Call):
             self.cluster.waiters.wake(self.model)  # its offer may have made room for the first in line
             return self._queue(self._candidates(), now)
         if self._retries is None and not self.live:
-            candidates = self._choices(now)
+            candidates = self._choose_among(now)
+            if self.policy.fail_fast_after is not None and self._fails_fast(candidates, now):
+                return self._fail(Reason.OUTAGE, now)
             held = self._held(candidates, now) if is_limited or not self.resendable else ()
             places = self._places(candidates, now) if self._has_affinity or self.spec.affinity else None
             best = balancer.choose(self.model, candidates, now, affinity=places, held=held)
             if best is not None:
                 return self._send(best, "first", now)
         return self._try_again(self._failures(), now)
+
+    def _choose_among(self, now: float) -> Sequence[Candidate]:
+        """`_choices`, of the primary or the standby that is to take this call. All of them if none can."""
+        membership, choices = self.cluster.membership, self._choices(now)
+        if not membership.has_standbys:
+            return choices
+        has_faulted = self._retries is not None and self._retries.fault is not None
+        while not (narrowed := membership.narrow(self.model, choices, has_faulted, now)) and membership.add_standby(
+            now
+        ):
+            choices = self._choices(now)
+        return narrowed or choices
+
+    def _fails_fast(self, candidates: Sequence[Candidate], now: float) -> bool:
+        cluster, after = self.cluster, self.policy.fail_fast_after
+        if after is None or any(each.cause is None for each in candidates) or not cluster.lookups.is_resolved:
+            return False
+        began = cluster.outages.began(self.model, self._max_wait(), now, is_newcomer=not self.is_waiting)
+        if now < (due := fail_fast.begins_at(began, after, cluster.resumed_at)):
+            self._wake_by(due)
+            return False
+        # An attempt that is stuck runs on, since that is a guess. A bad target has a better explanation.
+        return not (self.live or cluster.lookups.is_misconfigured or fail_fast.has_hope(candidates, now))
 
     def _choices(self, now: float) -> Sequence[Candidate]:
         """Like `_candidates`, for a call that is about to choose, which may add to them."""
@@ -156,7 +181,11 @@ class RoutedCall(Call):
         if self.live and not retries.may_rescue():
             return self._fail(Reason.NO_RETRY_LEFT, now)
         # After a fault or a full queue, a new connection to the same server would only add to its load.
-        everyone = self._candidates() if retries.met_error and not cluster.membership.has_peers else self._choices(now)
+        everyone = (
+            self._candidates() if retries.met_error and not cluster.membership.has_peers else self._choose_among(now)
+        )
+        if retries.fault is None and self._fails_fast(everyone, now):
+            return self._fail(Reason.OUTAGE, now)
         allowed = [each for each in everyone if retries.allows(each, now) and self._could_rescue(each, now)]
         unconfirmed = set()
         if retries.lost_generation >= 0:  # a connection that has said nothing since may be dead too
@@ -229,7 +258,7 @@ class RoutedCall(Call):
         if len(cluster.cancellation.abandoned) < MAX_ABANDONED:
             hedge = self._hedge = hedge or hedging.Hedge(self.model)
             was_withheld = hedge.withheld
-            free = [each for each in self._choices(now) if not self._is_held(each, now)]
+            free = [each for each in self._choose_among(now) if not self._is_held(each, now)]
             if (candidate := hedge.choose(first, free, self.deadline, now)) is not None:
                 hedge.sent(attempt := self._send(candidate, "hedge", now), first)
                 return attempt

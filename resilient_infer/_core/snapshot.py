@@ -9,6 +9,10 @@ from .membership import Membership
 
 
 def snapshot(membership: Membership, now: float) -> tuple[Replica, ...]:
+    return tuple(replica for part in membership.parts for replica in _of_part(part, now))
+
+
+def _of_part(membership: Membership, now: float) -> tuple[Replica, ...]:
     in_flight: Counter[str] = Counter()
     for route, connection in membership.connections.items():
         in_flight[route.address] += len(connection.attempts)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from .._records import Attempt, Outcome, Reason
+from .._records import Attempt, AttemptKind, Outcome, Reason
 
 
 class Kind(Enum):
@@ -53,6 +53,7 @@ class CallSpec:
     task: str = ""  # what a language model is asked for, as telemetry names it
     bulk: Bulk | None = None
     queues_untimed: bool = False  # its timeout does not run while it queues here for a healthy endpoint
+    heeds_failures: bool = False  # a health method that takes no endpoint's word against what calls have found there
 
 
 class Route(NamedTuple):
@@ -60,9 +61,10 @@ class Route(NamedTuple):
 
     address: str
     number: int = 0  # an address may have several connections
-    # The last two matter where a connection is a pool of sockets.
+    # The next two matter where a connection is a pool of sockets.
     socket: int | None = None  # keep to this socket, since the server at its end holds state
     must_vet: bool = False  # a new socket must answer a health request before it is trusted with this one
+    priority: int = 0  # 0 for a plain target or a primary, 1 for its first standby, and so on
 
 
 class Progress(Enum):
@@ -122,6 +124,12 @@ class Ending:
     address: str = ""  # of the endpoint that answered
     duration: float = 0.0  # of the attempt that answered
     met_overload: bool = False  # an attempt found a full queue, or missed the deadline
+    kind: AttemptKind = "first"  # of the attempt that answered
+    others: tuple[Attempt, ...] = ()  # the attempts that failed before it, or that it beat
+
+    def all_attempts(self) -> tuple[Attempt, ...]:
+        """Of a call that was answered."""
+        return (*self.others, Attempt(self.address, self.kind, self.duration, Outcome.SUCCESS))
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 
 from .._conditions import Condition
+from .._core.affinity import key_for
 from .._core.terms import Ending, Kind
 from .._llm.answer import ErrorEvent
 from .._llm.body import TokenBody
@@ -56,9 +57,12 @@ class Call:
         spec.wait_limit, spec.queue_limit = connect or inf, pool or inf
         if spec.kind is Kind.INFER:
             spec.reply_limit = read or inf
+        elif spec.kind is Kind.CHECK:
+            spec.has_own_timeout = read is not None
         if spec.idempotent is None:
             spec.idempotent = policy.idempotent
-        if route.prompt is not None and policy.prefix_affinity:
+        spec.affinity = key_for(given.extensions.get("affinity"))
+        if spec.affinity is None and route.prompt is not None and policy.prefix_affinity:
             spec.affinity = route.prompt.affinity
         path = given.url.raw_path.decode()[len(route.prefix) + 1 :]
         message = HttpMessage(given.method, path, timeouts=Timeouts(connect, write, read))
@@ -91,7 +95,8 @@ class Call:
         reply = ending.reply if ending.reason is None else _error_reply(ending, runner)
         if not isinstance(reply, Reply):
             raise error_for(ending, self._given)
-        return response_with(Head(int(status_code(reply) or 0), reply.headers), httpx.ByteStream(bytes(reply.body)))
+        head = Head(int(status_code(reply) or 0), reply.headers)
+        return response_with(head, httpx.ByteStream(bytes(reply.body)), ending)
 
     def last_pieces(self, ending: Ending, runner: CallRunner) -> Iterator[bytes]:
         """For a call that has ended after its head was delivered."""
@@ -114,9 +119,11 @@ class Call:
         yield reply.raw
 
 
-def response_with(head: Head, stream: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:
+def response_with(head: Head, stream: httpx.SyncByteStream | httpx.AsyncByteStream, source: Ending) -> httpx.Response:
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in head.headers]
-    return httpx.Response(head.status, headers=headers, stream=stream, extensions={"http_version": b"HTTP/1.1"})
+    attempts = source.attempts if source.reason else source.all_attempts() if source.address else ()
+    told = {"http_version": b"HTTP/1.1", "replica": attempts[-1].replica if attempts else "", "attempts": attempts}
+    return httpx.Response(head.status, headers=headers, stream=stream, extensions=told)
 
 
 def _error_reply(ending: Ending, runner: CallRunner) -> Reply | None:

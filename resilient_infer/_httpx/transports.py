@@ -54,7 +54,7 @@ class Transport(_Base, httpx.BaseTransport):
         items = Items(call.session, call.request, call.new_body)
         if isinstance(first := items.take(), Ending):
             return call.response(first, items.runner)
-        return response_with(first, _Body(call, items))
+        return response_with(first, _Body(call, items), items.runner.call.source)
 
     def close(self) -> None:
         """Cancels the requests in flight."""
@@ -72,7 +72,7 @@ class AsyncTransport(_Base, httpx.AsyncBaseTransport):
         items = AsyncItems(call.session, call.request, call.new_body)
         if isinstance(first := await items.take(), Ending):
             return call.response(first, items.runner)
-        return response_with(first, _AsyncBody(call, items))
+        return response_with(first, _AsyncBody(call, items), items.runner.call.source)
 
     async def aclose(self) -> None:
         """Cancels the requests in flight."""

@@ -13,6 +13,7 @@ import numpy as np
 from .._cancel import CancelToken
 from .._codec.errors import Malformed
 from .._conditions import Condition
+from .._core.affinity import Affinity, key_for
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._failures import native_decoding_error, native_error
 from .._records import Reason
@@ -24,9 +25,10 @@ from .._triton.core.terms import SequenceStep, TritonSpec
 from . import headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
-from .outputs import Arrays
+from .outputs import Outputs
 from .payloads import SEQUENCE_HEADERS
 from .prediction import Prediction
+from .results import Result
 
 T = TypeVar("T")
 
@@ -58,6 +60,7 @@ class Inference:
     parameters: Mapping[str, Any] | None = None
     input_parameters: Mapping[str, Mapping[str, Any]] | None = None
     request_id: str = ""
+    affinity: Affinity = None
 
 
 @dataclass(slots=True)
@@ -69,13 +72,16 @@ class Prepared(Generic[T]):
     def conclude(self, ending: Ending) -> T:
         if ending.reason is not None:
             raise self.error(ending)
-        return self.decode(ending.reply, ending.address)
+        return self.decode(ending.reply, ending)
 
-    def decode(self, item: Any, address: str = "") -> T:
+    def decode(self, item: Any, source: Ending) -> T:
         try:
-            return self.encoded.decode(item)
+            result = self.encoded.decode(item)
         except Malformed as problem:
-            raise native_decoding_error(problem, Ending(None, None, address=address)) from None
+            raise native_decoding_error(problem, source) from None
+        if isinstance(result, Result):
+            result._came_by(source)
+        return result
 
     def new_body(self, condition: Condition) -> Body:
         assert self.encoded.new_reader is not None
@@ -96,7 +102,7 @@ class Calls:
         self._headers = headers.source(given)
         self._is_grpc = codec.name.endswith("grpc")
 
-    def infer(self, model: str, inputs: Any, options: Options, inference: Inference) -> Prepared[Arrays]:
+    def infer(self, model: str, inputs: Any, options: Options, inference: Inference) -> Prepared[Outputs]:
         return self._run_model(Kind.INFER, self._codec.infer, model, inputs, options, inference)
 
     def predict(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Prediction]:
@@ -122,6 +128,7 @@ class Calls:
     def is_ready(self, model: str | None, options: Options) -> Readiness:
         spec, protocol = self._spec(Kind.CHECK, model, options), self.session.runtime.protocol
         self._codec.check_readiness(spec.model)
+        spec.heeds_failures = True
         question = Question.MODEL_READY if spec.model else Question.SERVER_READY
         message = protocol.question(question, spec.model, spec.version)
         encoded = Encoded(message, lambda reply: bool(protocol.answer(question, no_web_page(reply))))
@@ -155,6 +162,8 @@ class Calls:
         if not isinstance(inference.request_id, str):
             raise TypeError(f"request_id must be a string, not {inference.request_id!r}")
         spec.idempotent, step = inference.idempotent, _step(inference, self._codec)
+        if inference.affinity is not None:
+            spec.affinity = key_for(inference.affinity)
         if step is not None:
             spec = replace(TritonSpec.of(spec), sequence=step)
         outputs = () if inference.outputs is None else _outputs(inference.outputs)

@@ -17,7 +17,7 @@ from .._transport.http_terms import is_web_page
 from .._triton.core.terms import SequenceStep
 from .content_types import CONTENT_TYPE, PANDAS
 from .inputs import is_frame, to_tensors
-from .outputs import Arrays
+from .outputs import Outputs
 from .prediction import Prediction
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Codec:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def infer(self, ask: Ask) -> Encoded[Arrays]:
+    def infer(self, ask: Ask) -> Encoded[Outputs]:
         self.lacks("infer", "use predict")
 
     def predict(self, ask: Ask) -> Encoded[Prediction]:

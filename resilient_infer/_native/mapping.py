@@ -34,6 +34,8 @@ def new_job(calls: Calls, model: str, options: Options, inference: Inference, co
         raise ValueError(f"errors must be 'raise' or 'return', not {errors!r}")
     timeout, most = checked_timeout("timeout", options.timeout), _checked_count("concurrency", concurrency, least=1)
     prepare = calls.for_each(model, options, inference)
+    if timeout is None:
+        timeout = calls.session.policy._for_model(model).timeout
     return Job(calls.session, prepare, timeout, most, returns_errors=errors == "return")
 
 

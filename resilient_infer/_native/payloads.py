@@ -79,7 +79,7 @@ class TorchServeGrpcCodec(Codec):
             self.lacks("sequences", "use 'torchserve-http', since over gRPC a step that fails kills the worker")
         inputs = _named_inputs(ask.payload) or {"data": to_bytes(ask.payload)}
         request = PredictionsRequest(model_name=ask.model, model_version=ask.version, input=inputs)
-        return GrpcMessage(TORCHSERVE_SERVICE + method, request.SerializeToString())
+        return GrpcMessage(TORCHSERVE_SERVICE + method, request.SerializeToString(), wants_metadata=True)
 
 
 class _AsTheyCome(Reader):

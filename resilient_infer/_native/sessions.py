@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 import grpc
 
 from .._protocols.native import PROTOCOLS
+from .._runtime.opening import open_grpc, open_target
 from .._runtime.session import Session
 from .._transport.base import Transport
-from .._transport.grpc import GrpcTransport, TlsFiles, uses_proxy
+from .._transport.grpc import TlsFiles
 from .._transport.http import HttpTransport
 from .._transport.http_auth import AuthTransport
 from .._transport.http_terms import HttpSettings
 from .._transport.tls import build_context, follow
-from ..discovery._dns import DnsName
 from ..discovery._target import Destination, Target, Url, parse_url
 from ..policy import Policy
 from .codec import Codec
@@ -100,23 +100,14 @@ def _grpc(target: Target, security: object, given: ChannelOptions) -> tuple[Targ
         security = TlsFiles(*security._paths())
     elif not (security is None or isinstance(security, grpc.ChannelCredentials)):
         raise TypeError(f"over gRPC, tls must be a bool, a Tls or a grpc.ChannelCredentials, not {security!r}")
-    if isinstance(target.finder, DnsName) and uses_proxy(target.finder.host, options):
-        target = target.unresolved()
-    return target, GrpcTransport(options, security, target.authority)
+    return open_grpc(target, options, security)
 
 
 def open_http(
     destination: Destination, security: object, options: HttpOptions, settings: HttpSettings
-) -> tuple[Target, HttpTransport]:
-    target = destination.target if options.proxy is None else destination.target.unresolved()
+) -> tuple[Target, Transport]:
     options.check()
-    settings = replace(
-        settings,
-        base_path=destination.base_path,
-        authority=target.authority,
-        alpn=options.alpn,
-        proxy=options.parsed_proxy(),
-    )
+    settings = replace(settings, base_path=destination.base_path, alpn=options.alpn, proxy=options.parsed_proxy())
     context: Callable[[], ssl.SSLContext] | None = None
     if isinstance(security, Tls):
         config = security._for_http(options.alpn)
@@ -126,6 +117,12 @@ def open_http(
         context, settings = lambda: security, replace(settings, tls_identity=security)
     elif security is not None:
         raise TypeError(f"over HTTP, tls must be a bool, a Tls or an ssl.SSLContext, not {security!r}")
-    if options.auth is None:
-        return target, HttpTransport(settings, context)
-    return target, AuthTransport(settings, context, options.auth, options.proxy)
+
+    def open_plain(target: Target) -> tuple[Target, Transport]:
+        target = target if options.proxy is None else target.unresolved()
+        own = replace(settings, authority=target.authority)
+        if options.auth is None:
+            return target, HttpTransport(own, context)
+        return target, AuthTransport(own, context, options.auth, options.proxy)
+
+    return open_target(destination.target, open_plain)

@@ -19,7 +19,7 @@ class _Base:
         if isinstance(item, Ending):
             raise stop if item.reason is None else self._prepared.error(item)
         try:
-            return self._prepared.decode(item)
+            return self._prepared.decode(item, self._items.runner.call.source)
         except BaseException:
             self._items.leave()
             raise

@@ -19,8 +19,9 @@ from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import v2_grpc_messages
 from .codec import Ask, Codec, Encoded
-from .outputs import Arrays, collect
-from .v2_grpc_messages import parse
+from .outputs import Outputs, collect
+from .results import Details
+from .v2_grpc_messages import parameter_values, parse
 from .v2_grpc_request import InferRequest
 
 _responses = ResponseReader(partial(parse, messages.ModelInferResponse))
@@ -29,10 +30,10 @@ _responses = ResponseReader(partial(parse, messages.ModelInferResponse))
 class V2GrpcCodec(Codec):
     has_infer = True
 
-    def infer(self, ask: Ask) -> Encoded[Arrays]:
+    def infer(self, ask: Ask) -> Encoded[Outputs]:
         return Encoded(InferRequest(ask, ask.v2_parameters()), partial(_decode, ask.outputs))
 
-    def stream(self, ask: Ask) -> Encoded[Arrays]:
+    def stream(self, ask: Ask) -> Encoded[Outputs]:
         # Only Triton has these streams, so the server need not be asked what it is.
         body = InferRequest(ask, ask.v2_parameters() | {triton_streams.WANT_FINAL: True}).body
         decode = partial(_decode_item, ask.outputs)
@@ -48,13 +49,19 @@ class V2GrpcCodec(Codec):
         return Encoded(v2_grpc_messages.model_metadata_request(model, version), v2_grpc_messages.model_metadata)
 
 
-def _decode(wanted: Sequence[str], reply: Reply) -> Arrays:
-    outputs, raws, _ = _responses.read(reply.body)
-    return collect(_arrays(outputs, raws), wanted)
+def _decode(wanted: Sequence[str], reply: Reply) -> Outputs:
+    outputs, raws, _, response = _responses.read(reply.body)
+    return collect(_arrays(outputs, raws), wanted, _details(response))
 
 
-def _decode_item(wanted: Sequence[str], response: Any) -> Arrays:
-    return collect(_arrays(response.outputs, response.raw_output_contents), wanted, may_be_partial=True)
+def _decode_item(wanted: Sequence[str], response: Any) -> Outputs:
+    arrays = _arrays(response.outputs, response.raw_output_contents)
+    return collect(arrays, wanted, _details(response), may_be_partial=True)
+
+
+def _details(response: Any) -> Details:
+    parameters = response.parameters
+    return response.id, response.model_version, parameter_values(parameters) if parameters else None
 
 
 def _arrays(outputs: Sequence[Any], raws: Sequence[Raw]) -> list[tuple[str, Array]]:

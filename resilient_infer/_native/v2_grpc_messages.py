@@ -85,5 +85,9 @@ def _described(tensor: Any) -> dict[str, Any]:
 
 def _parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON has them, where the key is left out if there are none."""
-    values = {name: value for name, each in parameters.items() for _, value in each.ListFields()}
+    values = parameter_values(parameters)
     return {"parameters": values} if values else {}
+
+
+def parameter_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, each in parameters.items() for _, value in each.ListFields()}

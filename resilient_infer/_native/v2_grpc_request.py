@@ -68,7 +68,7 @@ class InferRequest(GrpcMessage, Choice):
         else:
             self._head, self._exotic = _plain_head(ask.model, ask.version, described, ask.outputs)
         parts = request_parts(self._head, map(_RAW, inputs))
-        super().__init__(_METHOD, b"".join(parts))
+        super().__init__(_METHOD, b"".join(parts), wants_metadata=True)
         self._inputs = tensors.viewed_in(self.body, inputs, islice(accumulate(map(len, parts)), 2, None, 2))
         self._model = ask.model, ask.version
         self._content_type = parameters.get(CONTENT_TYPE)
@@ -137,4 +137,4 @@ class InferRequest(GrpcMessage, Choice):
             if is_typed:
                 set_typed_contents(described.contents, tensor)
         parts = request_parts(request.SerializeToString(), [] if is_typed else [each.raw for each in self._inputs])
-        return Step(GrpcMessage(self.method, b"".join(parts)))
+        return Step(GrpcMessage(self.method, b"".join(parts), wants_metadata=True))

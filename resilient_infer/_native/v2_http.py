@@ -17,11 +17,12 @@ from .._protocols.base import header
 from .._protocols.v2 import model_path
 from .._transport.base import Reply
 from .._transport.http_terms import JSON_LENGTH, HttpMessage
-from .codec import JSON, Ask, Codec, Encoded, json_object, json_prediction, to_bytes, to_json
+from .codec import JSON, Ask, Codec, Encoded, json_object, no_web_page, to_bytes, to_json
 from .dialects import Choice, Dialect, Step
 from .events import Events
-from .outputs import Arrays, collect
-from .prediction import Prediction
+from .outputs import Outputs, collect
+from .prediction import Prediction, generated
+from .results import details_in
 
 # The JSON before binary tensors is mostly the same from one reply to the next, so that of recent ones is kept.
 LONGEST_KEPT = 2048
@@ -33,15 +34,15 @@ _NONE: Mapping[str, Any] = {}
 class V2HttpCodec(Codec):
     has_infer = True
 
-    def infer(self, ask: Ask) -> Encoded[Arrays]:
+    def infer(self, ask: Ask) -> Encoded[Outputs]:
         return Encoded(_Inference(ask), partial(_decode, ask.outputs))
 
     def predict(self, ask: Ask) -> Encoded[Prediction]:
-        return Encoded(self._generate(ask, "generate"), json_prediction, JSON)
+        return Encoded(self._generate(ask, "generate"), lambda reply: generated(bytes(no_web_page(reply).body)), JSON)
 
     def stream(self, ask: Ask) -> Encoded[Prediction]:
         self.refuse_tensor_options(ask)
-        return Encoded(self._generate(ask, "generate_stream"), Prediction, JSON, Events)
+        return Encoded(self._generate(ask, "generate_stream"), generated, JSON, Events)
 
     def _generate(self, ask: Ask, action: str) -> HttpMessage:
         if ask.sequence is not None:
@@ -142,9 +143,10 @@ def _json_values(tensor: Tensor, dialect: Dialect) -> list[Any]:
     return [None if value != value else value for value in values]
 
 
-def _decode(wanted: Sequence[str], reply: Reply) -> Arrays:
+def _decode(wanted: Sequence[str], reply: Reply) -> Outputs:
     document, binary = split_body(reply.body, header(reply, JSON_LENGTH))
     parse = _recent_object if binary and len(document) <= LONGEST_KEPT else json_object
-    outputs: Any = parse(document).get("outputs")
+    outputs: Any = (response := parse(document)).get("outputs")
     offsets = binary_offsets(outputs, binary)
-    return collect(((each["name"], read_output(each, binary, offsets, NATIVE)) for each in outputs), wanted)
+    arrays = ((each["name"], read_output(each, binary, offsets, NATIVE)) for each in outputs)
+    return collect(arrays, wanted, details_in(response))

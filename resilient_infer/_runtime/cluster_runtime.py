@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from .. import _telemetry
 from .._core.call import Call
 from .._core.cluster import Cluster
-from .._core.effects import Abort, Disconnect, Effect, LookUp, Probe, StartTicks, Wake
+from .._core.effects import Abort, CountFailure, Disconnect, Effect, LookUp, Probe, StartTicks, Wake
 from .._core.endpoints import Attempt, Connection
 from .._core.one_address import membership_for
+from .._core.parts import Part
 from .._core.terms import Listing, Route
 from .._forks import InheritedError
 from .._protocols.base import ServerProtocol
@@ -24,6 +25,7 @@ from ..discovery._target import Target
 from ..events import _publish
 from .connections import Connections
 from .event_log import EventLog
+from .failure_log import FailureLog
 from .lookups import Lookups
 from .monitor import Monitor
 from .prober import Prober
@@ -39,28 +41,29 @@ class ClusterRuntime:
         self.target, self.transport, self.protocol = target, transport, protocol
         self.host = host
         self._host_header: Headers = () if host is None else (("host", host),)
-        self.cluster = Cluster(
-            target.label,
-            target.addresses,
-            transport.wire,
-            Random(),
-            lookup_every=target.interval,
-            new_membership=membership_for(target.front, target.addresses),
-        )
+        targets = target.parts or (target,)
+        parts = [
+            Part(each.label, each.addresses, each.interval, membership_for(each.front, each.addresses))
+            for each in targets
+        ]
+        self.cluster = Cluster(target.label, parts, transport.wire, Random())
         self.triton = TritonState(self.cluster)
         self.clients: set[object] = set()  # a token for each open client
         self.started: dict[Attempt, Call] = {}  # the attempts of threads that no thread waits inside
         self.probe_headers: Callable[[], Headers] = tuple
-        self.event_log = EventLog(target.label)
+        self.event_log, self._failure_log = EventLog(target.label), FailureLog(target.label)
         self.monitor = Monitor(target.label, self)
         self.connections = Connections(transport, self.monitor.close_soon)
         self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.triton.probed))
-        self.lookups = Lookups(
-            target,
-            partial(self.decide, self.cluster.snapshot),
-            self._looked_up,
-            partial(self.decide, self.cluster.listing_confirmed),
-        )
+        self.lookups = [
+            Lookups(
+                each,
+                partial(self.decide, self.cluster.snapshot),
+                partial(self._looked_up, priority),
+                partial(self.decide, self.cluster.listing_confirmed, priority),
+            )
+            for priority, each in enumerate(targets)
+        ]
         self._lock = threading.Lock()
 
     def decide(self, decision: Callable[..., T], *args: Any) -> T:
@@ -86,9 +89,9 @@ class ClusterRuntime:
         others = (each for each in self.probe_headers() if self.host is None or each[0].lower() != "host")
         return (*others, *self._host_header)
 
-    def _looked_up(self, listing: Listing) -> None:
+    def _looked_up(self, priority: int, listing: Listing) -> None:
         failure = self.transport.unreachable(listing.problem) if listing.problem else None
-        self.decide(self.cluster.looked_up, listing, failure)
+        self.decide(self.cluster.looked_up, priority, listing, failure)
 
     def _carry_out_all(self, effects: list[Effect]) -> None:
         interruption = None
@@ -117,7 +120,9 @@ class ClusterRuntime:
         elif isinstance(effect, Probe):
             self.prober.start(effect, self.headers_for_probe, self._host_header)
         elif isinstance(effect, LookUp):
-            self.lookups.refresh()
+            self.lookups[effect.priority].refresh()
+        elif isinstance(effect, CountFailure):
+            self._failure_log.add(effect, monotonic())
         else:
             self.event_log.write(effect, monotonic())
             _telemetry.count(effect)
@@ -133,20 +138,24 @@ class ClusterRuntime:
         is_active = self.decide(self.cluster.tick)
         for connection in self.decide(self.triton.tick):
             self.restore(connection)
-        self.event_log.catch_up(monotonic(), is_last_chance=not is_active)
+        self.catch_up_logs(is_last_chance=not is_active)
         if not is_active and self.transport.wire.hides_drain:  # idle sockets would keep a stopping server waiting
-            self.connections.disconnect(but=self.decide(self._kept_route))
+            self.connections.disconnect(but=self.decide(self._kept_routes))
         return is_active
 
-    def _kept_route(self, now: float) -> Route | None:
-        """The connection that must stay open, since a new one could reach a server that lacks our state."""
-        dedicated = self.cluster.membership.dedicated
-        return dedicated.route if dedicated is not None and self.triton.depends_on(dedicated) else None
+    def _kept_routes(self, now: float) -> list[Route]:
+        """The connections that must stay open, since a new one could reach a server that lacks our state."""
+        return [each.route for each in self.cluster.membership.all_dedicated if self.triton.depends_on(each)]
+
+    def catch_up_logs(self, *, is_last_chance: bool) -> None:
+        for log in (self.event_log, self._failure_log):
+            log.catch_up(monotonic(), is_last_chance=is_last_chance)
 
     def release(self) -> None:
         self.connections.disconnect()
         self.probe_headers = tuple
-        self.lookups.stop()
+        for each in self.lookups:
+            each.stop()
 
     def left_unattended(self) -> None:
         self.decide(self.cluster.ticks_failed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core.terms import Route
@@ -40,6 +40,6 @@ class Connections:
         slots = [slot for pool in pools for slot in pool.slots(route)]
         return max(slots, key=lambda slot: (bool(slot.users), slot.used_at), default=None)
 
-    def disconnect(self, route: Route | None = None, *, but: Route | None = None) -> None:
+    def disconnect(self, route: Route | None = None, *, but: Sequence[Route] = ()) -> None:
         for pool in self.pools():
             pool.replace(route, but=but)

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from math import inf
 
-from .._core.events import Event, LookupFailed, ReplicaChanged, Waiting, brief
+from .._core.events import Event, FailedOver, LookupFailed, ReplicaChanged, Waiting, brief
 
 _log = logging.getLogger("resilient_infer")
 
@@ -79,6 +79,8 @@ class EventLog:
 def _level(event: Event) -> int:
     if isinstance(event, ReplicaChanged):
         return logging.WARNING if event.state == "out" else logging.INFO
+    if isinstance(event, FailedOver):
+        return logging.WARNING if event.priority else logging.INFO
     return logging.WARNING if isinstance(event, Waiting | LookupFailed) else logging.DEBUG
 
 
@@ -92,6 +94,8 @@ def _summary(events: list[Event]) -> str:
         if isinstance(event, ReplicaChanged):
             what = "up" if event.state == "up" else f"{event.state} ({event.why})"
             who = f"{event.model[:MAX_NAME]!r} on {event.replica}" if event.model else event.replica
+        elif isinstance(event, FailedOver):
+            what, who = f"sent to {brief(event.to)}", repr(event.model[:MAX_NAME])
         elif isinstance(event, Waiting):
             what, who = "waited for", repr(event.model[:MAX_NAME])
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -70,10 +70,11 @@ class Pool(Generic[C]):
         with self._lock:
             return [slot for key, slot in self._current.items() if _is_on(key, route)]
 
-    def replace(self, route: Route | None = None, *, but: Route | None = None) -> None:
+    def replace(self, route: Route | None = None, *, but: Sequence[Route] = ()) -> None:
         """Stop using the present connections of one route, or of all."""
         with self._lock:
-            keys = [key for key in self._current if (route is None or _is_on(key, route)) and not _is_on(key, but)]
+            keys = [key for key in self._current if route is None or _is_on(key, route)]
+            keys = [key for key in keys if not any(_is_on(key, kept) for kept in but)]
             unused = [slot for key in keys if not (slot := self._retire(key)).users]
         for slot in unused:
             self._dispose(slot.connection)
@@ -83,5 +84,5 @@ class Pool(Generic[C]):
         return self._current.pop(route)
 
 
-def _is_on(route: Route, other: Route | None) -> bool:
-    return other is not None and (route.address, route.number) == (other.address, other.number)
+def _is_on(route: Route, other: Route) -> bool:
+    return (route.address, route.number, route.priority) == (other.address, other.number, other.priority)

@@ -97,7 +97,7 @@ def _at_exit() -> None:
     deadline = time.monotonic() + EXIT_GRACE
     for runtime in current.runtimes():
         runtime.stop(deadline)
-        runtime.event_log.catch_up(deadline, is_last_chance=True)
+        runtime.catch_up_logs(is_last_chance=True)
     _forks.pause_while(_losers, deadline - time.monotonic())
 
 

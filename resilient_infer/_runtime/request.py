@@ -10,8 +10,10 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _telemetry
-from .._core.terms import CallSpec
+from .._core import health_check
+from .._core.terms import CallSpec, Kind
 from .._transport.base import Headers
+from ..policy import Policy
 
 if TYPE_CHECKING:
     from .._telemetry.calls import Origin
@@ -33,6 +35,17 @@ class Request:
     host: str | None = None  # the Host header, if the caller gives one
     origin: Origin | None = field(default_factory=_telemetry.origin)
     context: Context = field(default_factory=copy_context)
+
+    def apply_default_timeout(self, policy: Policy) -> None:
+        """For a call that gives none. A change to a server is exempt, since loading a model can take many minutes."""
+        spec = self.spec
+        if self.timeout is not None or spec.kind is Kind.CONTROL:
+            return
+        timeout = policy._for_model(spec.model).timeout
+        if spec.kind is Kind.CHECK and not spec.has_own_timeout:
+            timeout = min(timeout or inf, health_check.TIMEOUT)
+        if timeout is not None:
+            self.timeout, spec.has_own_timeout = timeout, True
 
     def in_context(self, work: Callable[..., T], *args: Any) -> T:
         """For a thread or task of ours: plugins are to see the caller's context variables in every attempt."""

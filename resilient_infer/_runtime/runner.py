@@ -48,6 +48,8 @@ class CallRunner(ABC):
         """With a `body`, the reply is read item by item."""
         self.session, self.request, self.body = session, request, body
         self.runtime = runtime = session.runtime if request.host is None else session.runtime_for(request.host)
+        if request.timeout is None:
+            request.apply_default_timeout(session.policy)
         self._deadline = inf if request.timeout is None else deadline_after(request.timeout)
         self._done: list[Callable[[Ending], object]] = []
         self.watch = request.origin and request.origin.watch(runtime.target, runtime.transport, request.spec)

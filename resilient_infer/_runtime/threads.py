@@ -72,7 +72,7 @@ class ThreadDriver(CallRunner):
         if not transport.cancels_on_own_socket:
             return True
         if self.call.may_copy:  # one more socket will do, but behind a balancer it would lead to another server
-            return attempt.ahead == 0 and runtime.cluster.membership.dedicated is None
+            return attempt.ahead == 0 and not runtime.cluster.membership.all_dedicated
         # Closing the client then ends the attempt by closing the connection, which other clients would keep open.
         return len(runtime.clients) == 1 or is_brief(attempt)
 

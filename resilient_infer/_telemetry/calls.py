@@ -18,6 +18,7 @@ from .._core.resuming import ResumableCall
 from .._core.terms import CallSpec, Ending, Verdict
 from .._records import Outcome, Reason
 from .._transport.base import Headers, Reply, Transport
+from .._transport.failover import FailoverTransport
 from ..discovery._target import Target
 from . import names, wire
 from .harmless import harmless
@@ -85,7 +86,10 @@ class CallWatch:
         tracer, address = self._origin.tracer, attempt.route.address
         if tracer is None or self._span is None:
             return None
-        name, attributes = wire.describe_request(self._transport, self._target.authority, address, message, resends)
+        target, transport = self._target, getattr(self._transport, "inner", self._transport)
+        if isinstance(transport, FailoverTransport):
+            target, transport = target.parts[attempt.route.priority], transport.parts[attempt.route.priority]
+        name, attributes = wire.describe_request(transport, target.authority, address, message, resends)
         attributes |= self._subject() | {names.REPLICA: address, names.KIND: attempt.kind}
         return tracer.start_span(name, self._parent, SpanKind.CLIENT, attributes)
 

@@ -21,15 +21,14 @@ def is_http(message: object) -> bool:
 
 
 def describe_request(
-    transport: Any, authority: str | None, address: str, message: Any, resends: int
+    http: Any, authority: str | None, address: str, message: Any, resends: int
 ) -> tuple[str, dict[str, Any]]:
-    """A span's name and attributes."""
+    """A span's name and attributes. `http` is the transport, which matters only for a message of HTTP."""
     attributes = _server(authority or address)
     if not is_http(message):
         # The messages of a stream are bare bytes, which name no method.
         method = getattr(message, "method", V2_SERVICE + "ModelStreamInfer").lstrip("/")
         return method, attributes | _peer(address) | {names.RPC_SYSTEM: "grpc", names.RPC_METHOD: method}
-    http = getattr(transport, "inner", transport)
     if socket_path(address) is None:
         attributes.setdefault(names.SERVER_PORT, default_port(has_tls=http.tls is not None))
     if not http.is_proxied:

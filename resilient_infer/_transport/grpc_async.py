@@ -45,7 +45,12 @@ class AsyncGrpcConnection:
             request, timeout=timeout, metadata=headers, credentials=message.credentials, compression=message.compression
         )
         try:
-            return Reply("OK", await call)
+            body = await call
+            if not message.wants_metadata:
+                return Reply("OK", body)
+            return Reply(
+                "OK", body, "", None, tuple(await call.initial_metadata()), tuple(await call.trailing_metadata())
+            )
         except grpc.RpcError as error:
             reply = failure(error) if sent is None else _as_if_unary(failure(error))
         except asyncio.CancelledError as cancel:

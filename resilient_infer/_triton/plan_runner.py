@@ -40,6 +40,7 @@ class PlanRunner:
     @classmethod
     def of(cls, session: Session, request: Request) -> PlanRunner:
         runtime = session.runtime_for(request.host)
+        request.apply_default_timeout(session.policy)
         runtime.restore = partial(start_thread, "restore", _restore, runtime)
         return cls(
             session,
@@ -120,7 +121,8 @@ def _restore(runtime: ClusterRuntime, connection: Connection) -> None:
     try:
         request = Request(CallSpec(Kind.CONTROL), None, runtime.headers_for_probe, None, runtime.host)
         runner = PlanRunner(session, request, plans.restore(runtime.triton, connection, monotonic))
-        slot = runtime.connections.slot_in_use(route) if connection is runtime.cluster.membership.dedicated else None
+        is_dedicated = connection in runtime.cluster.membership.all_dedicated
+        slot = runtime.connections.slot_in_use(route) if is_dedicated else None
         if slot is not None and isinstance(slot.pool, LoopPool):  # another connection may reach another server
             slot.pool.run_from_thread(runner.run_async, None)
         else:

@@ -41,6 +41,7 @@ class Split:
     ending: Ending | None = None
 
     def __init__(self, session: Session, request: Request, batch: Batch) -> None:
+        request.apply_default_timeout(session.policy)
         self._request, self._batch, spec = request, batch, request.spec
         self._runtime, self._began = session.runtime_for(request.host), monotonic()
         self._deadline, self._unspent = deadline_after(request.timeout), request.timeout
@@ -181,7 +182,8 @@ class Split:
             timeout, left = self._request.timeout, self.time_left()
             took = monotonic() - self._began if timeout is None or left is None else timeout - left
             met_overload = any(each.met_overload for each in endings)
-            self.ending = Ending(None, reply, (), endings[0].address, took, met_overload)
+            others = tuple(attempt for each in endings for attempt in each.others)
+            self.ending = Ending(None, reply, (), endings[0].address, took, met_overload, endings[0].kind, others)
 
     def _refusal(self, problem: object) -> Reply:
         what = f"a batch of {len(self._whole)} rows for {self._request.spec.model!r}, which takes {self._limit}"

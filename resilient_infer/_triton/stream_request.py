@@ -54,7 +54,7 @@ class StreamRequest(ThreadDriver):
     @property
     def may_change_server(self) -> bool:
         """Whether a new connection to the same address may reach another server."""
-        return self.runtime.cluster.membership.dedicated is not None
+        return bool(self.runtime.cluster.membership.all_dedicated)
 
     def send(self, attempt: Attempt) -> None:
         self.is_copied |= len(self.call.live) > 1

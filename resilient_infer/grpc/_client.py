@@ -13,6 +13,7 @@ from tritonclient.grpc._utils import _grpc_compression_type, get_cancelled_error
 from tritonclient.utils import raise_error
 
 from .. import _forks
+from .._core.affinity import Affinity
 from .._error_types import for_callback
 from .._triton import dispatch
 from ..discovery._target import Url
@@ -87,18 +88,21 @@ class InferenceServerClient(GrpcClientBase, stock.InferenceServerClient):
         headers: Mapping[str, Any] | None = None,
         compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> InferResult:
         """Run an inference. `client_timeout`, in seconds, covers all waiting and every attempt."""
         inference = self._inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start,
-            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters,
+            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters, affinity,
         )  # fmt: skip
         method = self._client_stub.ModelInfer
         try:
             if type(method) is UnaryMethod and not self._verbose:
                 runner = dispatch.for_inference(method.session, method.prepare_inference(inference))
                 return result_of(runner.run(), rpc_error)
-            return self._to_result(method(**self._stub_arguments("infer", inference)))
+            with self._stub_arguments("infer", inference) as arguments:
+                return self._to_result(method(**arguments))
         except grpc.RpcError as error:
             raise to_error(error) from None
 
@@ -119,18 +123,21 @@ class InferenceServerClient(GrpcClientBase, stock.InferenceServerClient):
         headers: Mapping[str, Any] | None = None,
         compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> CallContext:
         """Start an inference. `callback(result=, error=)` is called once, on a background thread."""
         inference = self._inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start,
-            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters,
+            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters, affinity,
         )  # fmt: skip
         method = self._client_stub.ModelInfer
         try:
             if type(method) is UnaryMethod and not self._verbose:
                 future = method.start_inference(inference)
             else:
-                future = method.future(**self._stub_arguments("async_infer", inference))
+                with self._stub_arguments("async_infer", inference) as arguments:
+                    future = method.future(**arguments)
         except grpc.RpcError as error:
             raise to_error(error) from None
         if self._verbose:

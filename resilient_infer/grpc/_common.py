@@ -15,10 +15,11 @@ from tritonclient.utils import InferenceServerException, raise_error
 
 from .._client_base import ClientBase
 from .._codec.v2_grpc import INPUTS, REQUESTED_OUTPUTS, Raw
+from .._core.affinity import Affinity, key_for
 from .._plugins import PluginHeaders
 from ._endings import to_error
 from ._input import InferInput as OurInput, as_field
-from ._requests import NO_HEADERS, Inference
+from ._requests import NO_HEADERS, Inference, stub_affinity
 from ._result import InferResult
 
 Class = TypeVar("Class", bound=type)
@@ -58,6 +59,7 @@ class GrpcClientBase(ClientBase):
         headers: Mapping[str, Any] | None,
         compression_algorithm: str | None,
         parameters: Mapping[str, Any] | None,
+        affinity: Affinity,
     ) -> Inference:
         metadata = self._get_metadata(headers)
         if type(model_version) is not str:
@@ -88,14 +90,20 @@ class GrpcClientBase(ClientBase):
             for output in outputs:
                 head += as_field(REQUESTED_OUTPUTS, output._get_tensor(), _Request.InferRequestedOutputTensor)
         compression = _UNCOMPRESSED if compression_algorithm is None else _grpc_compression_type(compression_algorithm)
-        return Inference(model, model_version, head, contents, large, client_timeout, metadata, compression)
+        key = None if affinity is None else key_for(affinity)
+        return Inference(model, model_version, head, contents, large, client_timeout, metadata, compression, key)
 
-    def _stub_arguments(self, method: str, inference: Inference) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _stub_arguments(self, method: str, inference: Inference) -> Iterator[dict[str, Any]]:
         """For a stub that has been wrapped or replaced, and for printing: both need the whole message."""
         arguments = inference.whole()
         if self._verbose:
             print(f"{method}, metadata {inference.metadata}\n{arguments['request']}")
-        return arguments
+        before = stub_affinity.set(inference.affinity)
+        try:
+            yield arguments
+        finally:
+            stub_affinity.reset(before)
 
     def _to_result(self, response: Any) -> InferResult:
         if isinstance(response, InferResult):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +15,11 @@ from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, KeepAliveOptions
 from .._codec.v2_grpc import Raw, request_parts
 from .._plugins import PluginHeaders
 from .._protocols import triton_grpc
+from .._runtime.opening import open_grpc
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
 from .._transport.base import Headers
-from .._transport.grpc import GrpcMessage, GrpcTransport, TlsFiles, uses_proxy
-from ..discovery._dns import DnsName
+from .._transport.grpc import GrpcMessage, TlsFiles
 from ..discovery._target import Url, parse_url
 from ..policy import Policy
 from ._input import InferInput
@@ -26,6 +27,8 @@ from ._input import InferInput
 Path = str | os.PathLike[str]
 
 NO_HEADERS = PluginHeaders(None, None)
+# A stub that the caller has wrapped takes only gRPC's arguments, so the key reaches our channel in this way.
+stub_affinity: ContextVar[bytes | None] = ContextVar("stub_affinity", default=None)
 
 
 def open_session(
@@ -54,10 +57,7 @@ def open_session(
     security: grpc.ChannelCredentials | TlsFiles | None = creds
     if ssl and not creds:
         security = TlsFiles(*(None if path is None else os.path.abspath(path) for path in tls_files))
-    if isinstance(target.finder, DnsName) and uses_proxy(target.finder.host, options):
-        target = target.unresolved()
-    transport = GrpcTransport(options, security, authority=target.authority)
-    return Session(target, transport, triton_grpc.TritonGrpc(), policy)
+    return Session(*open_grpc(target, options, security), triton_grpc.TritonGrpc(), policy)
 
 
 def _checked(channel_args: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -83,6 +83,7 @@ class Inference:
     timeout: float | None
     metadata: Any
     compression: grpc.Compression
+    affinity: bytes | None
 
     def share_large(self, body: bytes) -> None:
         """Moves the large input into the request, unless it would then keep much more alive than it holds."""
@@ -121,7 +122,7 @@ class Method:
         seconds, headers = checked_timeout("client_timeout", timeout), header_source(metadata)
         body = self.encode(request) if self.encode else request
         spec = triton_grpc.describe(self.name, request, len(body))
-        spec.has_own_timeout = seconds is not None
+        spec.has_own_timeout, spec.affinity = seconds is not None, stub_affinity.get()
         return Request(spec, GrpcMessage(self.name, body, compression, credentials, True), headers, seconds)
 
     def prepare_inference(self, inference: Inference) -> Request:
@@ -131,6 +132,7 @@ class Method:
         if inference.large is not None:
             inference.share_large(body)
         spec = triton_grpc.describe_encoded(inference.model, inference.version, inference.head, len(body))
+        spec.affinity = inference.affinity
         if (seconds := inference.timeout) is not None:
             seconds, spec.has_own_timeout = checked_timeout("client_timeout", seconds), True
         message = GrpcMessage(self.name, body, inference.compression)

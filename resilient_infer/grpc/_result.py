@@ -61,5 +61,5 @@ class InferResult(DefersMessage, stock.InferResult):
 def decode_result(body: bytes) -> InferResult:
     """Raises protobuf's `DecodeError`."""
     result = object.__new__(InferResult)
-    result._resilient_pending = _reader.read(body)
+    result._resilient_pending = _reader.read(body)[:3]
     return result

@@ -15,7 +15,8 @@ from tritonclient.http import InferInput, InferRequestedOutput, InferResult
 from tritonclient.http._client import InferenceServerClient as StockClient
 
 from .._codec.decoder import Decoder
-from .._core.terms import Ending
+from .._core.affinity import Affinity
+from .._core.terms import Ending, Kind
 from .._failures import OUT_OF_TIME
 from .._forks import PerProcess
 from .._runtime.request import Request, checked_timeout
@@ -117,12 +118,14 @@ class InferenceServerClient(HttpClientBase, StockClient):
         request_compression_algorithm: str | None = None,
         response_compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> InferResult:
         """Run an inference."""
         path, body, sent = self._encode_inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start, sequence_end,
             priority, timeout, headers, request_compression_algorithm, response_compression_algorithm, parameters,
-            whole=getattr(self._post, "__func__", None) is not _own_post,
+            affinity, whole=getattr(self._post, "__func__", None) is not _own_post,
         )  # fmt: skip
         return self._to_result(self._post(request_uri=path, request_body=body, headers=sent, query_params=query_params))
 
@@ -143,12 +146,14 @@ class InferenceServerClient(HttpClientBase, StockClient):
         request_compression_algorithm: str | None = None,
         response_compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> InferAsyncRequest:
         """Start an inference. Up to `concurrency` run at once on each replica, and the rest queue."""
         path, body, sent = self._encode_inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start, sequence_end,
             priority, timeout, headers, request_compression_algorithm, response_compression_algorithm, parameters,
-            whole=False,
+            affinity, whole=False,
         )  # fmt: skip
         pending = Pending(lambda ending: self._to_result(self._conclude(ending, _native_error)))
         self._backlog().submit(self._request("POST", path, body, sent, query_params), pending)
@@ -169,6 +174,8 @@ class InferenceServerClient(HttpClientBase, StockClient):
         request.spec.reply_limit = self._reply_limit
         if self._wait_limit is not None:
             request.spec.has_own_timeout, request.spec.wait_limit = True, self._wait_limit
+        if request.spec.kind is Kind.CHECK and self._reply_limit not in (inf, STOCK_TIMEOUT):
+            request.spec.has_own_timeout = True
         return request
 
     def _run(self, request: Request) -> Response:

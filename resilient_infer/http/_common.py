@@ -19,17 +19,19 @@ from tritonclient.utils import raise_error
 from .._client_base import ClientBase
 from .._codec.decoder import DROP_IN
 from .._codec.errors import Malformed
+from .._core.affinity import Affinity, key_for
 from .._core.terms import CallSpec, Ending, Kind
 from .._failures import stock_decoding_error, stock_http_error
 from .._plugins import PluginHeaders
 from .._protocols import triton_http
+from .._runtime.opening import open_target
 from .._runtime.request import Request
 from .._runtime.session import Session
 from .._transport.base import Reply, host_in
 from .._transport.http import HttpMessage, HttpSettings, HttpTransport
 from .._transport.http_terms import MAX_BODY, header_value, is_web_page, status_code
 from .._triton.core.terms import SequenceStep, TritonSpec
-from ..discovery._target import Destination
+from ..discovery._target import Destination, Target
 from ..policy import Policy
 from ._names import check_segment
 from ._result import Response, Result
@@ -46,8 +48,11 @@ def open_session(
     destination: Destination, settings: HttpSettings, tls: Callable[[], ssl.SSLContext] | None, policy: Policy | None
 ) -> Session:
     target, base_path, _ = destination
-    settings = replace(settings, base_path=base_path, authority=target.authority)
-    return Session(target, HttpTransport(settings, tls), triton_http.TritonHttp(), policy)
+
+    def open_plain(target: Target) -> tuple[Target, HttpTransport]:
+        return target, HttpTransport(replace(settings, base_path=base_path, authority=target.authority), tls)
+
+    return Session(*open_target(target, open_plain), triton_http.TritonHttp(), policy)
 
 
 def body_limit(max_response_size: object) -> int:
@@ -97,6 +102,7 @@ class HttpClientBase(ClientBase):
         request_compression: str | None,
         response_compression: str | None,
         parameters: Mapping[str, Any] | None,
+        affinity: Affinity,
         *,
         whole: bool,
     ) -> tuple[str, bytes, InferenceHeaders]:
@@ -114,6 +120,8 @@ class HttpClientBase(ClientBase):
         contents = [_snapshot(each.content) for each in outlines if each.content is not None]
         sent = InferenceHeaders(headers or ())
         sent.spec = CallSpec(Kind.INFER, model_name, model_version, len(body) + sum(map(len, contents)))
+        if affinity is not None:
+            sent.spec.affinity = key_for(affinity)
         if whole or self._verbose or request_compression in _COMPRESSORS:
             body = b"".join([body, *contents])
         else:
@@ -140,7 +148,6 @@ class HttpClientBase(ClientBase):
         body: str | bytes | None,
         headers: Mapping[str, Any] | None,
         query_params: Mapping[str, Any] | None,
-        timeout: float | None = None,
     ) -> Request:
         source = PluginHeaders(self._plugin, headers)
         self._validate_headers(dict(source))
@@ -163,7 +170,7 @@ class HttpClientBase(ClientBase):
         message = HttpMessage(method, path, None if body is None else _as_bytes(body), attachments)
         if spec.kind is Kind.INFER:
             message.inference_headers = source
-        return Request(spec, message, source, timeout, host)
+        return Request(spec, message, source, None, host)
 
     def _conclude(self, ending: Ending, library_error: Callable[[Ending], Exception | None]) -> Response:
         reply = ending.reply

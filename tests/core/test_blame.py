@@ -111,7 +111,7 @@ def test_a_loss_after_an_announced_stop_does_not_count(how):
     world, job, server = running(latency=1.0)
     if how == "is listed as leaving":
         world.listing = Listing(tuple(set("abc") - {server.address}), leaving=(server.address,))
-        world.cluster.looked_up(world.listing, None, world.now)
+        world.cluster.looked_up(0, world.listing, None, world.now)
     else:
         server.mode = "loading" if how == "refuses calls" else "down"  # and it keeps the calls that it has
     for _ in range(6):

@@ -215,7 +215,7 @@ def test_a_name_may_have_one_address_and_then_several():
     sequence = [step(world, 1, start=True)]
     for listed in ("abc", "a", "ab", "a"):
         world.run(10)
-        world.cluster.looked_up(Listing(tuple(listed)), None, world.now)
+        world.cluster.looked_up(0, Listing(tuple(listed)), None, world.now)
         world.listed = list(listed)
         sequence.append(step(world, 1))
         assert len(world.cluster.snapshot(world.now)) == len(listed)

@@ -11,6 +11,7 @@ from resilient_infer import Outcome, Policy
 from resilient_infer._core import effects
 from resilient_infer._core.cluster import Cluster
 from resilient_infer._core.one_address import Front, membership_for
+from resilient_infer._core.parts import Part
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.retries import SHORTEST_KEEP_ALIVE
 from resilient_infer._core.terms import (
@@ -240,7 +241,9 @@ class Job:
 
 
 class World:
-    def __init__(self, replicas=3, *, seed=0, latency=0.02, policy=None, dns=False, wire=None, front=None, **options):
+    def __init__(
+        self, replicas=3, *, seed=0, latency=0.02, policy=None, dns=False, wire=None, front=None, standbys=(), **options
+    ):
         """With a `front`, the target is one address, which ties each new connection to the next listed server."""
         self.seed, self.random = seed, Random(seed)
         self.now, self.latency, self.policy = 0.0, latency, policy or Policy()
@@ -248,12 +251,16 @@ class World:
         self.listed = list(self.servers)[:replicas]
         self.front, self.connections, self.dialled, self.served_by = front, {}, 0, {}
         self.listing = None  # instead of `listed`
+        self.lookup_takes = NETWORK
         self.wake_lag = 0.0  # until a call that is woken runs, as on a busy event loop
         addresses = ["vip"] if front else None if dns else self.listed
         options = {"new_membership": membership_for(front or Front.NONE, addresses), **options}
-        self.cluster = Cluster("target", addresses, wire or Wire(), Random(seed), **options)
+        self.standbys = [list(each) for each in standbys]
+        parts = [Part("primary", addresses, **options)]
+        parts += [Part(",".join(each), None if dns else each) for each in self.standbys]
+        self.cluster = Cluster("target", parts, wire or Wire(), Random(seed))
         self.triton = TritonState(self.cluster)
-        self.jobs, self.events, self.lookups = [], [], 0
+        self.jobs, self.events, self.counted, self.lookups = [], [], [], 0
         self._queue, self._order, self._next_tick = [], itertools.count(), inf
 
     def __getitem__(self, name):
@@ -265,7 +272,8 @@ class World:
         if server is None or server.mode == "down":
             self.dialled += 1
             listed = self.listed or ["a"]
-            server = self.servers[listed[(self.seed + self.dialled) % len(listed)] if self.front else route.address]
+            is_balanced = route.address == "vip"
+            server = self.servers[listed[(self.seed + self.dialled) % len(listed)] if is_balanced else route.address]
         if not fresh:
             self.connections[route] = server
         return server
@@ -348,13 +356,17 @@ class World:
             elif isinstance(effect, effects.Probe):
                 delay, result = self.connect(effect.connection.route, fresh=effect.is_fresh).probe(effect)
                 self.after(delay, self._now, self.triton.probed, effect, result)
+            elif isinstance(effect, effects.LookUp) and effect.priority:
+                listing = Listing(tuple(self.standbys[effect.priority - 1]))
+                self.after(NETWORK, self._now, self.cluster.looked_up, effect.priority, listing, None)
             elif isinstance(effect, effects.LookUp):
                 self.lookups += 1
                 listing = Listing(None if self.listed is None else tuple(self.listed), is_doubtful=True)
                 self.after(
-                    NETWORK,
+                    self.lookup_takes,
                     self._now,
                     self.cluster.looked_up,
+                    0,
                     self.listing or listing,
                     None if self.listed else "no name",
                 )
@@ -362,6 +374,8 @@ class World:
                 self.connections = {
                     route: to for route, to in self.connections.items() if route[:2] != effect.route[:2]
                 }
+            elif isinstance(effect, effects.CountFailure):
+                self.counted.append(effect)
             else:
                 self.events.append(effect)
 

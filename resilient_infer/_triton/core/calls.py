@@ -50,10 +50,11 @@ class TritonCall(RoutedCall):
         spec, state, membership = self.spec, self._state, self.cluster.membership
         if spec.uses_shared_memory and state.shared_memory_at is not None:
             return [state.shared_memory_at.candidate(self.model)]
-        if membership.dedicated is None:
+        if not membership.all_dedicated:
             return None
         changes_state = spec.uses_shared_memory or spec.kind is Kind.CONTROL or spec.subject
-        if changes_state or (state.entries and (spec.kind is Kind.QUERY or state.is_ours(spec.model))):
+        needs_state = changes_state or (state.entries and (spec.kind is Kind.QUERY or state.is_ours(spec.model)))
+        if needs_state and membership.dedicated is not None:
             return [membership.dedicated.candidate(self.model)]
         # A stream leaves a connection that has been replaced only once nothing is outstanding there.
         own = membership.connections.get(spec.stream.route) if spec.stream and spec.stream.route else None
@@ -129,6 +130,7 @@ class DirectCall(Call):
     """One try at one endpoint, as part of a plan."""
 
     spec: TritonSpec
+    _is_counted = False
     _gives_up_at = inf
     _patience = 0.0
 

@@ -102,7 +102,7 @@ class _Operation:
         if first.reason not in (None, Reason.CALLER_ERROR):  # one replica may lack the model that others have
             return [first]
         asked = first.address or first.attempts[-1].replica
-        endings = [first, *(yield from self._send_to(self._reachable(but=asked))).values()]
+        endings = [first, *(yield from self._send_to(self._reachable(but=asked, is_change=False))).values()]
         cut_short = [each for each in endings if each.reason in (Reason.DEADLINE, Reason.CANCELLED, Reason.CLOSED)]
         return cut_short[:1] or [each for each in endings if each.reason is None] or [first]
 
@@ -140,8 +140,9 @@ class _Operation:
             (ending,) = yield [Step(self._spec, self._request)]
         return ending
 
-    def _reachable(self, but: str) -> list[Connection]:
-        return [each for each in _reachable(self._state, self._clock()) if each.route.address != but]
+    def _reachable(self, but: str, *, is_change: bool = True) -> list[Connection]:
+        reachable = _reachable(self._state, self._clock(), is_change=is_change)
+        return [each for each in reachable if each.route.address != but]
 
     def _send_to(self, connections: Iterable[Connection]) -> Steps[dict[Connection, Ending]]:
         listed = list(connections)
@@ -191,7 +192,7 @@ def restore(state: TritonState, connection: Connection, clock: Clock) -> Plan:
 def _should_load(
     state: TritonState, connection: Connection, name: str, only_if_absent: bool, clock: Clock
 ) -> Steps[bool]:
-    asked = [connection, *(other for other in _reachable(state, clock()) if other is not connection)]
+    asked = [connection, *(other for other in _reachable(state, clock(), is_change=False) if other is not connection)]
     answers = yield [Step(_direct(Kind.QUERY, each), Question.INDEX) for each in asked]
     found = [each.reply.get(name) if isinstance(each.reply, Mapping) else None for each in answers]
     if ModelState.UNLOADED in found and ModelState.READY not in found:
@@ -201,8 +202,8 @@ def _should_load(
     return not only_if_absent or found[0] in (None, ModelState.OTHER)
 
 
-def _reachable(state: TritonState, now: float) -> list[Connection]:
-    return [each for each in state.everyone() if each.breaker.state(now) != "out"]
+def _reachable(state: TritonState, now: float, *, is_change: bool) -> list[Connection]:
+    return [each for each in state.everyone(is_change=is_change) if each.breaker.state(now) != "out"]
 
 
 def _direct(kind: Kind, connection: Connection, subject: str = "", *, patience: float = 0.0) -> TritonSpec:

@@ -89,7 +89,8 @@ class SequenceCall(TritonCall):
         elif membership.dedicated is not None:
             connections = [membership.dedicated]
         else:
-            connections = [membership.connection(address) for address in by_hash(self._key, membership.addresses)]
+            parts = membership.active_parts
+            connections = [part.connection(each) for part in parts for each in by_hash(self._key, part.addresses)]
         self._order = {each.candidate(self.model): place for place, each in enumerate(connections)}
         return list(self._order)
 

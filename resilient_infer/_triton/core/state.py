@@ -65,15 +65,16 @@ class TritonState:
     def depends_on(self, connection: Connection) -> bool:
         """Whether the connection must stay open, since a new one could reach a server that lacks our state."""
         membership = self.cluster.membership
-        if connection is membership.dedicated:
+        if connection in membership.all_dedicated:
             return self.holds_state or bool(self.pins.open)
         is_listed = connection.route.address in membership.listed
         return connection is self.shared_memory_at or (is_listed and self.is_restoring(connection))
 
-    def everyone(self) -> list[Connection]:
-        """One connection to each server that can be told apart, for changes that must reach them all."""
+    def everyone(self, *, is_change: bool = True) -> list[Connection]:
+        """One connection to each server that can be told apart. A change must also reach the standbys that are idle."""
         membership = self.cluster.membership
-        return list(dict.fromkeys(membership.connection(address) for address in membership.addresses))
+        parts = membership.parts if is_change else membership.active_parts
+        return list(dict.fromkeys(membership.connection(address) for part in parts for address in part.addresses))
 
     def tick(self, now: float) -> list[Connection]:
         """Returns the connections for which `plans.restore` is to be run now."""

@@ -10,6 +10,7 @@ import tritonclient.grpc as stock
 from tritonclient.grpc.aio import InferenceServerClient as StockClient
 
 from ..._client_base import AsyncClientBase
+from ..._core.affinity import Affinity
 from ..._triton import dispatch
 from ...discovery._target import Url
 from ...policy import Policy
@@ -63,18 +64,21 @@ class InferenceServerClient(GrpcClientBase, AsyncClientBase, StockClient):
         headers: Mapping[str, Any] | None = None,
         compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> InferResult:
         """Run an inference. `client_timeout`, in seconds, covers all waiting and every attempt."""
         inference = self._inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start,
-            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters,
+            sequence_end, priority, timeout, client_timeout, headers, compression_algorithm, parameters, affinity,
         )  # fmt: skip
         method = self._client_stub.ModelInfer
         try:
             if type(method) is UnaryMethod and not self._verbose:
                 ending = await dispatch.run_async(method.session, method.prepare_inference(inference))
                 return result_of(ending, rpc_error)
-            return self._to_result(await method(**self._stub_arguments("infer", inference)))
+            with self._stub_arguments("infer", inference) as arguments:
+                return self._to_result(await method(**arguments))
         except grpc.RpcError as error:
             raise to_error(error) from None
 

@@ -10,6 +10,7 @@ from tritonclient.http import InferInput, InferRequestedOutput, InferResult
 from tritonclient.http.aio import InferenceServerClient as StockClient
 
 from ..._client_base import AsyncClientBase
+from ..._core.affinity import Affinity
 from ..._core.terms import Ending
 from ..._runtime.request import checked_timeout
 from ..._transport.http import HttpSettings
@@ -82,12 +83,14 @@ class InferenceServerClient(HttpClientBase, AsyncClientBase, StockClient):
         request_compression_algorithm: str | None = None,
         response_compression_algorithm: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        affinity: Affinity = None,
     ) -> InferResult:
         """Run an inference. The constructor's `conn_timeout` covers all waiting and every attempt."""
         path, body, sent = self._encode_inference(
             model_name, inputs, model_version, outputs, request_id, sequence_id, sequence_start, sequence_end,
             priority, timeout, headers, request_compression_algorithm, response_compression_algorithm, parameters,
-            whole=getattr(self._post, "__func__", None) is not _own_post,
+            affinity, whole=getattr(self._post, "__func__", None) is not _own_post,
         )  # fmt: skip
         response = await self._post(request_uri=path, request_body=body, headers=sent, query_params=query_params)
         return self._to_result(response.whole)
@@ -101,8 +104,12 @@ class InferenceServerClient(HttpClientBase, AsyncClientBase, StockClient):
     async def _run(self, method: str, path: str, body: str | bytes | None, headers: Any, query: Any) -> _Response:
         if self._resilient_session.closed:
             raise RuntimeError("Session is closed")
-        request = self._prepare(method, path, body, headers, query, self._time_limit)
-        request.spec.has_own_timeout = self._time_limit not in (None, STOCK_TIMEOUT)
+        request = self._prepare(method, path, body, headers, query)
+        if self._time_limit in (None, STOCK_TIMEOUT):
+            request.apply_default_timeout(self._resilient_session.policy)
+            request.timeout = request.timeout or self._time_limit
+        else:
+            request.timeout, request.spec.has_own_timeout = self._time_limit, True
         ending = await dispatch.run_async(self._resilient_session, request)
         return _Response(refuse_web_page(request, self._conclude(ending, self._native_error)))
 
