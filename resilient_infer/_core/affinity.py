@@ -23,7 +23,7 @@ Affinity = str | bytes | SupportsIndex | None
 
 def key_for(affinity: Affinity) -> bytes | None:
     """17 and "17" are one key, since services pass ids on as text. An empty one is none, as for an unknown user."""
-    if isinstance(affinity, SupportsIndex) and not isinstance(affinity, bool):
+    if isinstance(affinity, SupportsIndex) and not (isinstance(affinity, bool) or hasattr(affinity, "__len__")):
         affinity = str(affinity.__index__())
     if isinstance(affinity, str):
         return affinity.encode(errors="surrogatepass") or None

@@ -89,9 +89,9 @@ class Breaker:
         self._until, self.has_passed_probe = min(self._until, now), True
 
     @property
-    def failed_at(self) -> float:
-        """When it was last ejected for failing calls, unless it has worked or its process has been replaced since."""
-        return self._ejected_at if self._ejections and self.cause in (Cause.FAILING, Cause.WORKER_DIED) else -inf
+    def ejected_at(self) -> float:
+        """The latest time, unless it has worked or its process has been replaced since."""
+        return self._ejected_at if self._ejections and self.cause is not None else -inf
 
     def forgive(self, now: float) -> None:
         """The process that misbehaved has been replaced."""

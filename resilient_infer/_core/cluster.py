@@ -197,6 +197,5 @@ class Cluster:
             if not model.usage.calls and not any(each.attempts for each in model.candidates):
                 del self.models[key]
                 self.outages.ended(model)
-                for connection in self.membership.connections.values():
-                    connection.forget(model)
+                self.membership.forget(model)
                 return

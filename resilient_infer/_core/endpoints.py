@@ -186,9 +186,12 @@ class HostedModel:
         self.was_seen = False
         self.finding: Finding | None = None  # of the last probe
         self.found_at = self.refused_at = -inf
+        self.denied_at = -inf  # when a probe last found the model not ready
 
     def found(self, finding: Finding, now: float) -> None:
         self.finding, self.found_at = finding, now
+        if finding is Finding.NOT_READY:
+            self.denied_at = now
 
     def refused(self, now: float) -> None:
         self.refused_at = now

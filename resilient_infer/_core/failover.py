@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 from random import Random
-from weakref import WeakKeyDictionary
 
 from .breaker import Cause
 from .effects import Disconnect, Effect
@@ -34,6 +33,7 @@ class _InUse:
     """Which part takes one model's calls."""
 
     priority: int = 0
+    since: float = -inf
     held_until: float = -inf
 
 
@@ -52,7 +52,7 @@ class FailoverMembership(Membership):
         super().__init__(wire, effects, random)
         self._target, self._labels, self._parts = target, labels, parts
         self._needed_at = [inf]  # for each part that is not dormant
-        self._in_use: WeakKeyDictionary[Model, _InUse] = WeakKeyDictionary()
+        self._in_use: dict[Model, _InUse] = {}
         self.connections = ChainMap(*(part.connections for part in parts))
         self.has_peers = True
         self.addresses, self.leaving, self.listed, self.members = (), (), set(), []
@@ -86,11 +86,20 @@ class FailoverMembership(Membership):
                 in_use.held_until = now + HOLD_DOWN
             if now < in_use.held_until:
                 return in_use.priority, in_use.priority
-        if (best := min(healthy)) != in_use.priority:
-            in_use.held_until = now + HOLD_DOWN if best > in_use.priority else -inf
-            in_use.priority = best
-            self._effects.append(FailedOver(self._target, model.label, self._labels[best], best))
+        best = min(healthy)
+        if best > in_use.priority:
+            self._move(model, in_use, best, now)
+            in_use.held_until = now + HOLD_DOWN
+        elif best < in_use.priority and any(
+            each.succeeded_at > in_use.since for each in choices if each.connection.route.priority == best
+        ):  # an endpoint that is new counts as healthy, so only an answer shows that its part is back
+            self._move(model, in_use, best, now)
         return 0, best
+
+    def _move(self, model: Model, in_use: _InUse, priority: int, now: float) -> None:
+        in_use.priority, in_use.since, in_use.held_until = priority, now, -inf
+        if model.name:
+            self._effects.append(FailedOver(self._target, model.label, self._labels[priority], priority))
 
     def add_standby(self, now: float) -> bool:
         if len(self._needed_at) == len(self._parts):
@@ -111,6 +120,10 @@ class FailoverMembership(Membership):
             self._effects.extend(Disconnect(each.route) for each in dormant if not self._holds_state(each))
         for part in self.active_parts:
             part.tick(calls, now)
+
+    def forget(self, model: Model) -> None:
+        super().forget(model)
+        self._in_use.pop(model, None)
 
     def _gather(self) -> None:
         active = self.active_parts

@@ -11,6 +11,7 @@ from math import inf
 from .._records import Outcome, Reason
 from . import balancer
 from .balancer import History
+from .breaker import Cause
 from .call import Call
 from .endpoints import Attempt, Backend, Candidate, Connection
 from .terms import Finding, Scope, Verdict
@@ -112,11 +113,20 @@ def _failing(candidates: Sequence[Candidate], now: float) -> set[Backend]:
     """The servers that have failed the model lately, on any connection, and not answered a call since."""
     failed_at: dict[Backend, float] = {}
     for each in candidates:
-        if each.breaker.failed_at > failed_at.get(each.connection.backend, now - FAILURE_HOLDS):
-            failed_at[each.connection.backend] = each.breaker.failed_at
+        backend, when = each.connection.backend, each.breaker.ejected_at
+        if when > failed_at.get(backend, now - FAILURE_HOLDS) and _hides_failure(each):
+            failed_at[backend] = when
     working = {
         each.connection.backend
         for each in candidates
         if each.succeeded_at > failed_at.get(each.connection.backend, inf)
     }
     return failed_at.keys() - working
+
+
+def _hides_failure(candidate: Candidate) -> bool:
+    """A server that has itself said that the model is not ready, or not there, is believed when it says otherwise."""
+    breaker = candidate.breaker
+    if breaker.cause is Cause.NOT_READY:
+        return candidate.hosted.denied_at < breaker.since
+    return breaker.cause in (Cause.FAILING, Cause.WORKER_DIED)

@@ -125,6 +125,10 @@ class Membership:
         if self._subset.shrink(calls, now) or self._swap_one_for_a_spare(now):
             self._update_members()
 
+    def forget(self, model: Model) -> None:
+        for connection in self.connections.values():
+            connection.forget(model)
+
     def close_unused(self, now: float) -> None:
         self._has_answered = self.has_answered
         members = {*self.members}

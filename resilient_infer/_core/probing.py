@@ -96,6 +96,8 @@ class Prober:
         """Between routine probes. Infinite if there is nothing to ask."""
         if connection.breaker.state(now) == "out":
             return PAUSE
+        if connection.breaker.cause is not None and self._membership.has_standbys:
+            return PAUSE  # its trial may be held back, and it must stay well meanwhile
         pause = inf
         for each in connection.latest_failing(now):
             if each.breaker.cause is Cause.MISSING:

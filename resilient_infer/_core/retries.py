@@ -58,6 +58,7 @@ class Retries:
         self.reply: object = None  # the failure that explains most
         self.paused_until: dict[Backend, float] = {}
         self.lost_generation = -1  # the next attempt needs a connection that has answered since this generation
+        self.least_priority = 0  # the call goes on only if the parts before this one have failed as a whole
         self.owes_token = False
         self.fault: tuple[Attempt, object] | None = None  # the first, with its reply
         self.met_rejecting_endpoint = False  # such as one whose TLS settings do not agree with ours
@@ -192,8 +193,13 @@ class Retries:
             self._losses += 1
             self._has_excused_loss |= self._is_explained(attempt, verdict, now)
         self._doubt_others(attempt)
-        if self._losses - self._has_excused_loss >= MAX_LOSSES:
+        if self._losses - self._has_excused_loss < MAX_LOSSES:
+            return
+        priority = attempt.route.priority
+        if self._has_excused_loss or priority + 1 == len(self._cluster.membership.parts):
             self.halt(Reason.LOST_TWICE)
+        else:  # the loss of a whole primary, as of a zone, takes its replicas within moments of each other
+            self._has_excused_loss, self.least_priority = True, priority + 1
 
     def _is_explained(self, attempt: Attempt, verdict: Verdict, now: float) -> bool:
         """Whether something other than the request accounts for its loss."""

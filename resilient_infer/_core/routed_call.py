@@ -209,6 +209,8 @@ class RoutedCall(Call):
             for each in (best, *others[: int(probing.RESERVE)]):
                 cluster.prober.probe_now(each.connection, None, retries.lost_generation, now)
             return self._wait(allowed, ("an answer", self._line_key(everyone, allowed)), now)
+        if best.connection.route.priority < retries.least_priority:
+            return self._fail(Reason.LOST_TWICE, now)
         if not retries.can_pay():
             return self._wait([], "a refund", now) if retries.may_get_refund() else self._fail(Reason.BUDGET, now)
         doubtful = next(filter(hedging.may_be_needless, self.live), None)
@@ -348,6 +350,7 @@ class RoutedCall(Call):
         chances = [each for each in allowed if not self._is_held(each, now) and not retries.is_paused(each, now)]
         if self.history:
             chances = [each for each in chances if each.cause is None and retries.history(each) is not History.TRIED]
+        chances = [each for each in chances if each.connection.route.priority >= retries.least_priority]
         best = balancer.choose(self.model, chances, now, history=retries.history, may_wait=False)
         return self._fail(Reason.OUTAGE, now) if best is None else self._resend(best, now)
 

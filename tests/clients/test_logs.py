@@ -12,8 +12,11 @@ import numpy as np
 import pytest
 
 from resilient_infer import Attempt, Client, InferenceError, Outcome, Policy, Reason, events as event_stream
+from resilient_infer._core.effects import CountFailure
 from resilient_infer._core.one_address import Front
+from resilient_infer._core.terms import CallSpec, Kind
 from resilient_infer._runtime.event_log import LINES_OF_A_KIND, LINES_ON_A_SUBJECT, WINDOW, EventLog
+from resilient_infer._runtime.failure_log import FailureLog
 from resilient_infer.events import ReplicaChanged, Waiting
 
 from ..core.world import World
@@ -26,6 +29,10 @@ X = {"X": np.array([1])}
 def lines(caplog):
     caplog.set_level(logging.INFO, "resilient_infer")
     return lambda: [record.message for record in caplog.records if record.name == "resilient_infer"]
+
+
+def failed_in(lines):
+    return [int(found[1]) for line in lines if (found := re.search(r": (\d+) calls? .*failed: ", line))]
 
 
 def log_of(world, seconds):
@@ -108,18 +115,45 @@ def test_a_summary_knows_of_recoveries_that_the_level_hides(caplog):
     assert caplog.messages[-1].endswith(f"1 up: r{LINES_OF_A_KIND}; 1 out (why): r{LINES_OF_A_KIND + 1}")
 
 
-def test_failed_calls_and_a_broken_hook_add_no_lines_and_the_summary_comes_by_itself(fleet, lines):
+def test_failed_calls_and_a_broken_hook_add_few_lines_and_the_summaries_come_by_themselves(fleet, lines):
     unsubscribe = event_stream.subscribe(lambda event: 1 / 0)
     try:
         with Client(fleet.url) as client:
             for number in range(100):
                 with contextlib.suppress(InferenceError):
                     client.infer(f"typo{number % 20}", X)
-            wait_until(lambda: "more events" in lines()[-1], "the rest is summed up")
+            wait_until(lambda: any("more events" in line for line in lines()), "the rest is summed up")
+            wait_until(lambda: sum(failed_in(lines())) == 100, "every failed call is counted")
     finally:
         unsubscribe()
     assert sum("hook raised" in line for line in lines()) == 1
     assert len(lines()) <= 2 * (LINES_OF_A_KIND + 2)
+
+
+def test_failed_calls_are_logged_at_once_and_then_summed_up_at_a_bounded_rate(lines, caplog):
+    log = FailureLog("target")
+    for number in range(6000):
+        reason = Reason.DEADLINE if number % 3 else Reason.OUTAGE
+        log.add(CountFailure(f"m{number}", reason), number / 100)
+    log.catch_up(60, is_last_chance=True)
+    assert failed_in(lines()) == [1, *[1000] * 5, 999]
+    assert lines()[:2] == [
+        "target: 1 call to 'm0' failed: no replica became available (1)",
+        "target: 1000 calls to 'm1', 'm2', 'm3', ... failed: the deadline passed (667); "
+        "no replica became available (333)",
+    ]
+    assert {record.levelname for record in caplog.records} == {"WARNING"}
+
+
+def test_the_callers_own_mistakes_and_health_checks_are_not_logged_as_failures():
+    world = World()
+    world.call(bad=True)
+    world.start().cancel(Reason.CANCELLED)
+    world.set_all("down")
+    world.call(spec=CallSpec(Kind.CHECK))
+    assert not world.counted
+    world.call(timeout=1)
+    assert world.counted == [CountFailure("m", Reason.DEADLINE)]
 
 
 UNCONFIGURED = """

@@ -149,6 +149,6 @@ def test_private_members_that_we_rely_on(module, owner, names):
 def test_our_own_public_surface():
     assert set(resilient_infer.__all__) == {
         *("Attempt", "InferenceError", "Outcome", "Policy", "Reason", "Replica", "SequenceLostError"),
-        *("AsyncClient", "Client", "Prediction", "Tls", "AsyncTransport", "Transport"),
-        *("CancelToken", "Resolver", "events", "patch"),
+        *("AsyncClient", "Client", "Outputs", "Prediction", "Tls", "AsyncTransport", "Transport"),
+        *("CancelToken", "Failover", "Resolver", "events", "patch"),
     }

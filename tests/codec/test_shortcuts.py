@@ -215,7 +215,7 @@ def test_a_large_input_is_held_once_and_can_be_used_again(send, monkeypatch):
     try:
         large = filled(ours.InferInput, array)
         with ours.InferenceServerClient("127.0.0.1:1") as client:
-            arguments = "", None, "", 0, False, False, 0, None, None, None, None, None
+            arguments = "", None, "", 0, False, False, 0, None, None, None, None, None, None
             inference = client._inference("m", [small, large, small], *arguments)
             request = client._client_stub.ModelInfer.prepare_inference(inference)
             assert tracemalloc.get_traced_memory()[0] < 1.5 * size

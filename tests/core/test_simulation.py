@@ -47,18 +47,26 @@ def start_random_call(world):
 def chaos(seed):
     wire = HTTP if seed % 7 < 3 else Wire(cancel_harms_server=seed % 7 == 3)
     front = None if seed < 150 else [Front.POSSIBLE, Front.BALANCER][seed % 2]
+    standbys = [["f"], ["fg", "h"], ["ag"]][seed // 3 % 3] if seed >= 250 else []
+    if standbys and front is Front.POSSIBLE:
+        front = None  # only a declared balancer is one among the parts of a failover
     latency = [0.001, 0.02, 0.5][seed % 3]
-    world = World(1 + seed % 5, seed=seed, latency=latency, dns=seed % 4 == 0, wire=wire, front=front)
+    world = World(
+        1 + seed % 5, seed=seed, latency=latency, dns=seed % 4 == 0, wire=wire, front=front, standbys=standbys
+    )
     random = world.random
     world.policy = Policy(
         cancel_losers=random.choice([None, None, True, False]),
         max_waiters=random.choice([20, 10**4]),
         max_in_flight=random.choice([None, None, None, 1, 4]),
+        fail_fast_after=random.choice([None, 0, 0.5]) if standbys else None,
     )
     world.wake_lag = 0.15 * (seed // 2 % 2)
     names = list(world.servers)[: 2 + seed % 5]
     for name in names:
         world[name].traits = Server(random.random() < 0.5, random.random() < 0.8)
+    for name in "".join(standbys) * 4:
+        world.at(random.uniform(0, SECONDS), world[name].set, random.choice([*MODES, *["up"] * 8]))
     for _ in range(25):
         world.at(random.uniform(0, SECONDS), world[random.choice(names)].set, random.choice([*MODES, *["up"] * 8]))
     for _ in range(4):
@@ -72,7 +80,7 @@ def chaos(seed):
     return world
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(310))
 def test_invariants_hold_under_random_faults(seed):
     world = chaos(seed)
     world.assert_at_rest()
@@ -88,6 +96,7 @@ def test_invariants_hold_under_random_faults(seed):
         # An attempt that was stuck is never cut off, so it may still run after its rescue has. And one loss is put down
         # to a frozen server or an idle connection.
         has_excuse = "rescue" in job.kinds or job.met_idle_connection or any(each.is_stuck for each in job.sent)
+        has_excuse |= len({each.route.priority for each in job.sent}) > 1  # or to the failure of a whole primary
         most = 2 + has_excuse if job.poison else 4
         assert job.executions <= most or job.spec.kind is Kind.CHECK
     assert len(world.seen(CallFailed)) == len(failed(world.jobs))
@@ -160,14 +169,14 @@ def test_calls_that_wait_go_on_when_an_outage_ends_however_late_they_are_woken(w
         assert max(job.ended for job in jobs) - back < 10, seed
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_sequence_never_gives_a_wrong_total(seed):
-    world = World(3, seed=seed, dns=True)
+    world = World(3, seed=seed, dns=True) if seed < 40 else World(1, seed=seed, dns=True, standbys=["cd"])
     random, sequences = world.random, {}
     for _ in range(12):
         mode = random.choice(["down", "resetting", "loading", "up", "up", "up"])
         world.at(random.uniform(0, 10), world[random.choice("abcd")].set, mode)
-        world.at(random.uniform(0, 10), setattr, world, "listed", random.sample("abcd", 3))
+        world.at(random.uniform(0, 10), setattr, world, "listed", random.sample("abcd", len(world.listed)))
     world.at(11, world.set_all, "up")
 
     def submit(sequence_id, index):

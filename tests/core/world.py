@@ -256,6 +256,7 @@ class World:
         addresses = ["vip"] if front else None if dns else self.listed
         options = {"new_membership": membership_for(front or Front.NONE, addresses), **options}
         self.standbys = [list(each) for each in standbys]
+        self.servers |= {name: SimServer(self, name) for each in standbys for name in each if name not in self.servers}
         parts = [Part("primary", addresses, **options)]
         parts += [Part(",".join(each), None if dns else each) for each in self.standbys]
         self.cluster = Cluster("target", parts, wire or Wire(), Random(seed))

@@ -92,7 +92,7 @@ def locks_held():
     locks = [registry.current.lock, scheduler._jobs()._changed, CLIENTS["http"]._backlog()._changed]
     locks.append(CLIENTS["grpc"]._callbacks._jobs()._changed)
     for runtime in registry.current.runtimes():
-        locks += [runtime._lock, runtime.connections.pool._lock, runtime.monitor._lock, runtime.lookups._lock]
+        locks += [runtime._lock, runtime.connections.pool._lock, runtime.monitor._lock, runtime.lookups[0]._lock]
     held, done = threading.Event(), threading.Event()
 
     def hold():
