@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
 import tenacity
+
+from ._settings import kinds, sources
+from ._settings.terms import Settings
 
 __all__ = ["Policy"]
 
@@ -19,7 +22,7 @@ _DEFAULT_BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=1.0)
 class Policy:
     """What the client may do to complete a call. Durations are in seconds."""
 
-    #: The deadline of a call that gives none. None, as in tritonclient, since only the user knows how long a model takes.
+    #: The deadline of a call that gives none. None, as in tritonclient, since only the user knows what a model needs.
     timeout: float | None = None
     #: Once no replica has been usable for this long, calls fail at once until one is back. None: they wait, which
     #: makes a restart invisible, and holds a thread of the caller's for each.
@@ -56,27 +59,24 @@ class Policy:
     models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        _require(self, "idempotent", (bool,), "True or False")
-        _require(self, "hedging", (bool,), "True or False")
-        _require(self, "unload_any_model", (bool,), "True or False")
-        _require(self, "resume_streams", (bool,), "True or False")
-        _require(self, "prefix_affinity", (bool,), "True or False")
-        _require(self, "split_batches", (bool,), "True or False")
-        _require(self, "cancel_losers", (bool, type(None)), "True, False or None")
-        _require(self, "max_attempts", (int,), "a whole number", least=1)
-        _require(self, "max_wait", (int, float, type(None)), "a number of seconds or None", least=0)
-        _require(self, "timeout", (int, float, type(None)), "a number of seconds or None", least=0)
-        if self.timeout == 0:
-            raise ValueError("timeout must be above 0, or None for no limit")
-        _require(self, "fail_fast_after", (int, float, type(None)), "a number of seconds or None", least=0)
-        _require(self, "max_waiters", (int,), "a whole number", least=1)
-        _require(self, "max_in_flight", (int, type(None)), "a whole number or None", least=1)
-        _require(self, "models", (Mapping,), "a mapping from model names to settings")
+        for name in kinds.KINDS:
+            kinds.check(name, getattr(self, name))
+        if not isinstance(self.models, Mapping):
+            raise TypeError(f"models must be a mapping from model names to settings, not {self.models!r}")
         if not callable(self.backoff):
             raise TypeError(f"backoff must be a tenacity wait strategy, not {self.backoff!r}")
         by_model = {name: self._overridden(name, settings) for name, settings in self.models.items()}
         object.__setattr__(self, "models", {name: dict(settings) for name, settings in self.models.items()})
         object.__setattr__(self, "_by_model", by_model)
+
+    @classmethod
+    def from_env(cls) -> Policy:
+        """The policy of a client that is given none.
+
+        Each setting comes from the variable `RESILIENT_INFER_<SETTING>`, or else from the TOML file that
+        `RESILIENT_INFER_CONFIG` names, or else is the default. Raises `ValueError` for a bad one.
+        """
+        return _made_from(cast(Any, cls), sources.in_force())  # to mypy, this class is not hashable
 
     def _overridden(self, name: object, settings: object) -> Policy:
         if not isinstance(name, str) or not isinstance(settings, Mapping):
@@ -108,9 +108,8 @@ def _check_argument(policy: object) -> None:
         raise TypeError(f"policy must be a resilient_infer.Policy, not {policy!r}")
 
 
-def _require(policy: Policy, name: str, types: tuple[type, ...], wanted: str, least: int = 0) -> None:
-    value: Any = getattr(policy, name)
-    if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-        raise TypeError(f"{name} must be {wanted}, not {value!r}")
-    if isinstance(value, int | float) and not value >= least:  # also refuses NaN
-        raise ValueError(f"{name} must be at least {least}, not {value!r}")
+@lru_cache(maxsize=1)
+def _made_from(kind: type[Policy], settings: Settings) -> Policy:
+    chosen: dict[str, Any] = {name: each.value for name, each in settings.policy.items()}
+    models = {model: {name: each.value for name, each in table.items()} for model, table in settings.models.items()}
+    return kind(**chosen, models=models)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from resilient_infer import events as event_stream
@@ -9,6 +11,10 @@ from .support.httpx_clients import http  # noqa: F401
 from .support.native_clients import native  # noqa: F401
 from .support.registries import own_registry
 from .support.telemetry import sdk  # noqa: F401
+
+# A developer's own settings must reach neither the tests nor the processes that they start.
+for _name in [name for name in os.environ if name.lstrip("_").startswith("RESILIENT_INFER_")]:
+    del os.environ[_name]
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from ..policy import Policy, _check_argument
 from . import registry
 from .cluster_runtime import ClusterRuntime
 
-default_policy = Policy()  # `patch` can replace it
+default_policy: Policy | None = None  # `patch` can set it
 # Each Host that a client keeps may have a thread and connections, so it lets go of the one that it used longest ago.
 MAX_HOSTS = 256
 
@@ -24,7 +24,7 @@ class Cancellable(Protocol):
 class Session:
     def __init__(self, target: Target, transport: Transport, protocol: ServerProtocol, policy: Policy | None) -> None:
         _check_argument(policy)
-        self.policy = policy or default_policy
+        self.policy = policy or default_policy or Policy.from_env()
         self.closed = False
         self._token = object()
         self._attach(target, transport, protocol)

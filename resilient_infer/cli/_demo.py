@@ -14,6 +14,7 @@ import numpy as np
 import tritonclient.grpc
 
 from .. import grpc as resilient_grpc
+from ..policy import Policy
 from ..testing import Fleet
 
 RATE = 50  # calls a second from each client: light enough for a laptop that also runs the fleet
@@ -78,7 +79,7 @@ def run() -> int:
     with Fleet(3, latency=LATENCY) as fleet:
         round_robin = [("grpc.lb_policy_name", "round_robin")]
         stock = Caller("tritonclient", tritonclient.grpc.InferenceServerClient(fleet.url, channel_args=round_robin))
-        ours = Caller("resilient_infer", resilient_grpc.InferenceServerClient(fleet.url))
+        ours = Caller("resilient_infer", resilient_grpc.InferenceServerClient(fleet.url, policy=Policy()))
         _show_progress(fleet, [stock, ours])
     print(f"\n{'client':<17}{'calls':>7}{'failed':>8}{'p50 ms':>9}{'p99 ms':>9}{'max ms':>9}")
     for caller in (stock, ours):

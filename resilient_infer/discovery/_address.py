@@ -22,7 +22,7 @@ _HOST_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[
 _SOCKETS = ("unix", "unix-abstract")
 # gRPC resolves these schemes itself, as it does dns://server/name.
 _LEFT_TO_GRPC = ("xds", "google-c2p", "vsock")
-_DEFAULT_PORTS = {"http": 80, "https": 443}
+DEFAULT_PORTS = {"http": 80, "https": 443}
 _TLS_OF_SCHEME = {"http": False, "https": True, "grpcs": True}
 _FORMS = "use host:port, a list of those, or one of dns:///, k8s://, lb://, file://, unix:, http:// and https://"
 
@@ -79,7 +79,7 @@ def parse_address(item: str, dialect: Dialect) -> Address:
     if _TLS_OF_SCHEME.get(scheme, dialect.tls) != dialect.tls:
         state = "on, by ssl=True or another address" if dialect.tls else "off; pass ssl=True"
         raise ValueError(f"the scheme of {item!r} cannot be used while TLS is {state}")
-    return parse_location(rest.lstrip("/") if scheme else rest, dialect, _DEFAULT_PORTS.get(scheme))
+    return parse_location(rest.lstrip("/") if scheme else rest, dialect, DEFAULT_PORTS.get(scheme))
 
 
 def parse_listed(texts: Iterable[str], dialect: Dialect) -> list[str]:
@@ -102,7 +102,7 @@ def parse_location(text: str, dialect: Dialect, default_port: int | None = None)
         raise ValueError("the scheme is followed by no address")
     location, path = split_path(text, dialect)
     host, given = split_host_port(location or text)
-    port = given or default_port or _DEFAULT_PORTS["http" if dialect.http and not dialect.tls else "https"]
+    port = given or default_port or DEFAULT_PORTS["http" if dialect.http and not dialect.tls else "https"]
     # The addresses of localhost are all one server.
     is_one_server = _ip(host) is not None or host.removesuffix(".") == "localhost"
     return Address(join_address(host, port), path, None if is_one_server else (host, port), not (given or default_port))

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from .._core.one_address import Front
-from . import _file
+from .._settings import sources
+from .._settings.terms import Redirect
+from . import _file, _redirects
 from ._address import (
     Address,
     Dialect,
@@ -58,26 +60,70 @@ class Destination(NamedTuple):
 
 
 def parse_url(url: Url, *, http: bool, tls: bool = False) -> Destination:
-    """For every kind of client. `tls` says that the caller has asked for it by another argument. Does no I/O."""
-    dialect = Dialect(http, bool(tls))
+    """For every kind of client. `tls` says that the caller has asked for it by another argument.
+
+    It follows `[targets]`, and looking at the settings file is its only I/O.
+    """
+    dialect, redirects = Dialect(http, bool(tls)), sources.redirects()
     if isinstance(url, Failover):
-        return _failover(url._targets, dialect)
+        return _failover(url._targets, dialect, redirects)
+    return _plain(url, dialect, redirects)
+
+
+def redirects_of(url: str, *, http: bool, tls: bool = False) -> tuple[Redirect, ...]:
+    """Those that `parse_url` applies to it."""
+    found = _redirects.replacement((url,), Dialect(http, tls), sources.redirects())
+    return found.applied if found else ()
+
+
+def check_redirect(redirect: Redirect) -> None:
+    """Raises ValueError if no kind of client could use its NEW."""
+    errors = []
+    for http in (True, False):
+        try:
+            _parse([_redirects.anchored(redirect)], Dialect(http, tls=False))
+            return
+        except ValueError as error:
+            errors.append(error)
+    # An error that only says which kind of client it suits would hide the real one.
+    raise _blamed([redirect], min(errors, key=lambda error: "gRPC" in str(error)))
+
+
+def _plain(url: PlainUrl, dialect: Dialect, redirects: tuple[Redirect, ...]) -> Destination:
     if isinstance(url, Resolver):
         return Destination(_resolver(url, dialect), "", dialect.tls)
     texts = [url] if isinstance(url, str) else url
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         kind = type(url).__name__
         raise TypeError(f"url must be a string, a list of strings, a Resolver or a Failover, not this {kind}")
+    if redirects and (found := _redirects.replacement(tuple(texts), dialect, redirects)):
+        return _replaced(found, dialect)
     try:
         return _parse(texts, dialect)
     except ValueError as error:
         raise ValueError(f"url: {error}") from None
 
 
-def _failover(urls: Sequence[PlainUrl], dialect: Dialect) -> Destination:
+def _replaced(found: _redirects.Replacement, dialect: Dialect) -> Destination:
+    """TLS that the code asks for stays on, so a NEW with http:// is refused."""
+    try:
+        destination = _parse(found.texts, dialect._replace(tls=found.tls))
+        if dialect.http and not destination.base_path:
+            return destination._replace(base_path=split_path(found.base_path, dialect)[1])
+    except ValueError as error:
+        raise _blamed(found.applied, error) from None
+    return destination
+
+
+def _blamed(redirects: Sequence[Redirect], error: ValueError) -> ValueError:
+    where = " and ".join(f"{each.source}, the target for {each.old!r}" for each in redirects)
+    return ValueError(f"{where}: {error}")
+
+
+def _failover(urls: Sequence[PlainUrl], dialect: Dialect, redirects: tuple[Redirect, ...]) -> Destination:
     """As in a list, all share TLS and a base path, and an address is taken for one server unless it has lb://."""
-    tls = any(parse_url(each, http=dialect.http, tls=dialect.tls).tls for each in urls)
-    destinations = [parse_url(each, http=dialect.http, tls=tls) for each in urls]
+    tls = any(_plain(each, dialect, redirects).tls for each in urls)
+    destinations = [_plain(each, dialect._replace(tls=tls), redirects) for each in urls]
     paths = {each.base_path for each in destinations} - {""}
     if len(paths) > 1:
         raise ValueError(f"url: a Failover's targets must have the same base path, not {' and '.join(sorted(paths))}")

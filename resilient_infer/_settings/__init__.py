@@ -1,0 +1,1 @@
+"""Settings from outside code: variables, a file, and the options of `resilient-infer run`."""
