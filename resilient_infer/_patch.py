@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import importlib.abc
-import importlib.machinery
-import os
 import sys
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
+import warnings
 
+from ._late_patch import modules_that_keep
+from ._startup.hook import AfterImport, is_disabled
 from .policy import Policy, _check_argument
 
 _OURS = {f"tritonclient.{name}": f"resilient_infer.{name}" for name in ("grpc", "grpc.aio", "http", "http.aio")}
@@ -19,11 +16,11 @@ _OURS = {f"tritonclient.{name}": f"resilient_infer.{name}" for name in ("grpc", 
 def patch(*, policy: Policy | None = None) -> bool:
     """Make `InferenceServerClient` in all four `tritonclient` modules ours, for the rest of the process.
 
-    Call it before other code imports that name. `policy` becomes the default of every client made later.
+    Call it before other code imports that name, or it warns. `policy` becomes the default of every client made later.
     Does nothing, and returns False, if the environment sets `RESILIENT_INFER_DISABLE=1`.
     """
     _check_argument(policy)
-    if os.environ.get("RESILIENT_INFER_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    if is_disabled():
         return False
     if policy is not None:
         from ._runtime import session
@@ -32,9 +29,18 @@ def patch(*, policy: Policy | None = None) -> bool:
     if _finder not in sys.meta_path:
         # A module is patched once it is imported, since `tritonclient.grpc` cannot be loaded beside kserve.
         sys.meta_path.insert(0, _finder)
-    for name in _OURS:
-        if name in sys.modules:
-            _replace_client(name)
+    imported = [name for name in _OURS if name in sys.modules]
+    clients = [vars(sys.modules[name]).get("InferenceServerClient") for name in imported]
+    stock = [each for each in clients if isinstance(each, type) and each.__module__.startswith("tritonclient.")]
+    for name in imported:
+        _replace_client(name)
+    if late := modules_that_keep(stock):  # a second call finds no stock client, so this is said once
+        warnings.warn(
+            f"patch() came too late for {', '.join(late)}, where InferenceServerClient is still tritonclient's own. "
+            "Call patch() before that name is imported, or start the program with `resilient-infer run`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return True
 
 
@@ -51,24 +57,4 @@ def _replace_client(stock: str) -> None:
         vars(sys.modules[stock])["InferenceServerClient"] = client
 
 
-class _Finder(importlib.abc.MetaPathFinder):
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path, target) if name in _OURS else None
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                parent, _, child = name.rpartition(".")
-                # Our module needs this attribute now, and the import system would set it only afterwards.
-                setattr(sys.modules[parent], child, module)
-                _replace_client(name)
-
-            loader.exec_module = execute_and_patch
-        return spec
-
-
-_finder = _Finder()
+_finder = AfterImport(_OURS, _replace_client)

@@ -53,6 +53,30 @@ def test_patching_imports_no_client():
     assert python("-c", code).stdout == "True []\n"
 
 
+@pytest.mark.once
+def test_a_late_patch_warns_once_and_names_the_modules(tmp_path):
+    modules = {
+        "plain": "from tritonclient.grpc import InferenceServerClient",
+        "renamed": "from tritonclient.http.aio import InferenceServerClient as Client",
+        "subclass": "import tritonclient.http\nclass Mine(tritonclient.http.InferenceServerClient): pass",
+        "in_time": "import numpy, tritonclient.grpc.aio as client, resilient_infer.grpc\narray = numpy.zeros(3)",
+        "lazy": "raise SystemExit('it was loaded')",
+    }
+    for name, source in modules.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    code = """
+import importlib.util, sys, plain, renamed, subclass, in_time, resilient_infer
+spec = importlib.util.find_spec("lazy")
+sys.modules["lazy"] = importlib.util.module_from_spec(spec)
+importlib.util.LazyLoader(spec.loader).exec_module(sys.modules["lazy"])
+print(resilient_infer.patch(), resilient_infer.patch())
+del sys.modules["lazy"]
+"""
+    done = python("-W", "always::RuntimeWarning", "-c", code, cwd=tmp_path)
+    assert (done.stdout, done.stderr.count("Warning")) == ("True True\n", 1)
+    assert "<string>:6: RuntimeWarning: patch() came too late for plain, renamed, subclass, where" in done.stderr
+
+
 def test_the_policy_reaches_clients_that_other_code_makes(fleet):
     code = f"""
 import resilient_infer

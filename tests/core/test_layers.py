@@ -32,7 +32,9 @@ CORES = ("_core", "_triton.core")
 VALUES = {"_records", "policy"}
 BELOW = {
     "_core": VALUES,
-    "discovery": {"_core", "_forks", "_threads", "_transport"},
+    "_settings": set(),
+    "_startup": set(),
+    "discovery": {"_core", "_forks", "_settings", "_threads", "_transport"},
     "_triton.core": {"_core", *VALUES},
     "_codec": set(),
     "_transport": {"_forks", "_codec", "_conditions", "_core", "_threads"},
