@@ -34,7 +34,7 @@ def test_the_demo_runs(source, tmp_path, origin):
         subprocess.run([sys.executable, "-m", "build", source], check=True, capture_output=True)
         (requirement,) = (source / "dist").glob("*.whl")
         with zipfile.ZipFile(requirement) as wheel:
-            assert "resilient_infer/py.typed" in wheel.namelist()
+            assert {"resilient_infer/py.typed", "resilient_infer/_startup/path/sitecustomize.py"} <= {*wheel.namelist()}
     programs = make_environment(tmp_path / "venv", sys.executable, [requirement], with_pip=origin == "git")
     shutil.rmtree(source)
 
@@ -42,6 +42,10 @@ def test_the_demo_runs(source, tmp_path, origin):
     assert (demo.returncode, demo.stderr) == (0, "")
     rows = {row[0]: row for row in map(str.split, demo.stdout.splitlines()) if len(row) == 6}
     assert int(rows["tritonclient"][2]) > 0 == int(rows["resilient_infer"][2])
+
+    show = "from tritonclient.grpc import InferenceServerClient as Client; print(Client.__module__)"
+    command = [programs / "resilient-infer", "run", programs / "python", "-c", show]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("resilient_infer.")
 
     for module in ("http", "http.aio"):
         command = [programs / "python", "-c", f"import resilient_infer.{module}"]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import _run
+from . import _run, _settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,17 +20,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser(
         "doctor",
         help="check a target's replicas and say what is wrong, without running a model",
-        epilog="Exit status: 0 healthy, 1 degraded, 2 bad arguments, 3 no replica is ready.",
+        epilog="Exit status: 0 healthy, 1 degraded, 2 bad arguments or settings, 3 no replica is ready.",
     )
     _add_doctor_arguments(doctor)
     run = commands.add_parser(
         "run",
-        help="run a Python program with tritonclient's clients replaced by ours",
-        usage="%(prog)s (script.py | -m module) [ARGS ...]",
+        help="run a program with tritonclient's clients replaced by ours",
+        usage=_run.USAGE,
+        allow_abbrev=False,
         epilog="RESILIENT_INFER_DISABLE=1 runs the program unchanged.",
     )
-    if given[:1] == ["run"] and given[1:2] not in (["-h"], ["--help"]):
-        return _run.run(given[1:], run)  # the rest is the program's, whatever it looks like
+    _run.add_arguments(run)
+    if given[:1] == ["run"]:
+        return _run.run(given[1:], run)  # argparse would take the program's options for ours
     options = parser.parse_args(given)
     try:
         # The commands are slow to import, so that waits until the arguments have been checked.
@@ -64,6 +66,7 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=float, default=5.0, metavar="SECONDS", help="for the lookup, and for each replica (default 5)"
     )
     add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="send this with each request")
+    _settings.add_config_argument(parser)
     add = parser.add_argument_group("TLS", "Any of these turns it on.").add_argument
     add("--tls", action="store_true", help="trust the usual authorities")
     add("--ca", metavar="PEM", help="trust these authorities")

@@ -5,14 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import time
 
 from ..._native.headers import checked
 from ..._native.http_options import HttpOptions
 from ..._native.sessions import open_session
 from ..._native.tls import Tls
-from ...discovery._target import parse_url
-from . import choice, report
+from ..._settings.terms import Settings
+from ..._settings.variables import CONFIG
+from ...discovery._target import parse_url, redirects_of
+from .. import _settings
+from . import choice, report, settings
 from .advice import advise
 from .exam import ALL_PROTOCOLS, OPENAI, Exam
 from .native_exam import NativeExam
@@ -23,6 +27,9 @@ WATCH_EVERY = 2.0
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     with contextlib.ExitStack() as stack:
+        stack.callback(_restore_file, os.environ.get(CONFIG))
+        _settings.choose_file(options.config, parser)
+        in_force = _settings.checked(parser)
         exams = []
         try:
             for protocol in [options.protocol] if options.protocol else choice.likely_protocols(options.target.strip()):
@@ -30,16 +37,23 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
                 stack.callback(exams[-1].session.close)
         except (ValueError, TypeError, OSError) as error:
             parser.error(str(error))
-        return _report(options, exams)
+        return _report(options, exams, in_force)
 
 
-def _report(options: argparse.Namespace, exams: list[Exam]) -> int:
-    shown = None
+def _restore_file(earlier: str | None) -> None:
+    os.environ.pop(CONFIG, None)
+    if earlier is not None:
+        os.environ[CONFIG] = earlier
+
+
+def _report(options: argparse.Namespace, exams: list[Exam], in_force: Settings) -> int:
+    shown, first = None, exams[0]
+    applied = redirects_of(options.target, http=not first.is_grpc, tls=first.tls is not None)
     while True:
         exam, findings = choice.survey_in_turn(exams)
         if exam is not exams[0]:
             exams = [exam]
-        document = report.document(exam, findings, advise(exam, findings))
+        document = report.document(exam, findings, advise(exam, findings), settings.document(in_force, applied))
         if (essence := report.essence(document)) != shown:
             shown = essence
             heading = f"--- {document['time']}\n" * options.watch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...discovery._target import parse_url
+from ...discovery._target import parse_url, redirects_of
 from . import survey
 from .exam import OPENAI, Exam, Result
 from .survey import Findings
@@ -10,7 +10,8 @@ from .survey import Findings
 
 def likely_protocols(target: str) -> list[str]:
     """The first is assumed, unless only the second is answered."""
-    usual = "v2-http" if target.lower().startswith(("http://", "https://")) else "v2-grpc"
+    spellings = [target, *(each.new for each in redirects_of(target, http=True))]
+    usual = "v2-http" if any(each.lower().startswith(("http://", "https://")) for each in spellings) else "v2-grpc"
     try:
         base_path = parse_url(target, http=True).base_path
     except ValueError:  # it is for gRPC alone, or for no client

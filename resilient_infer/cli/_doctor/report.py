@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from ..._core.events import brief
+from . import settings
 from .exam import OPENAI, Exam, Result
 from .survey import Findings
 from .terms import Advice, some
@@ -16,11 +17,17 @@ EXIT_STATUSES = {"healthy": 0, "degraded": 1, "down": 3}  # 2 is for bad argumen
 MAX_ROWS = 40
 MAX_ERROR = 300  # characters
 WIDTH = 100
+# A Triton whose Python workers have all died is still live and ready, and lists its models as ready. Its statistics
+# only count failures since it started, those of bad requests among them. So nothing short of a call would show it.
+NOT_CHECKED = (
+    'whether calls succeed. No model was run, so "ready" is only what a replica says of itself, and Triton says it '
+    "even when a model's Python workers are dead."
+)
 
 Document = dict[str, Any]
 
 
-def document(exam: Exam, findings: Findings, advice: list[Advice]) -> Document:
+def document(exam: Exam, findings: Findings, advice: list[Advice], in_force: Document) -> Document:
     can_serve = any(each.state == "ready" for each in findings.replicas)
     has_problem = any(each.level == "problem" for each in advice)
     return {
@@ -32,6 +39,8 @@ def document(exam: Exam, findings: Findings, advice: list[Advice]) -> Document:
         "status": "down" if not can_serve else "degraded" if has_problem else "healthy",
         "replicas": [_replica(exam, each) for each in findings.replicas],
         "advice": [each._asdict() for each in advice],
+        "settings": in_force,
+        "not_checked": NOT_CHECKED,
     }
 
 
@@ -59,17 +68,20 @@ def text(document: Document) -> str:
     lines = [f"{brief(document['target'])} ({how}) resolves to {count} address{'es' * (count != 1)}."]
     if replicas:
         lines += ["", *_table(replicas)]
+    lines += ["", *settings.lines(document["settings"])]
     for each in document["advice"]:
         where = f" ({some(each['replicas'])})" if each["replicas"] else ""
-        words = f"{each['level'].capitalize()}{where}: {each['text']}"
-        lines += [
-            "",
-            *textwrap.wrap(words, WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False),
-        ]
+        lines += _paragraph(f"{each['level'].capitalize()}{where}: {each['text']}")
+    if document["status"] != "down":
+        lines += _paragraph(f"Not checked: {document['not_checked']}")
     states = ", ".join(f"{number} {state}" for state, number in Counter(each["state"] for each in replicas).items())
     lines += ["", f"{document['status'].capitalize()}: {states or 'no replicas'}."]
     # The text quotes servers, whose control characters must not reach the terminal.
     return "\n".join("".join(each if each.isprintable() else "?" for each in line) for line in lines)
+
+
+def _paragraph(words: str) -> list[str]:
+    return ["", *textwrap.wrap(words, WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)]
 
 
 def _table(replicas: list[Document]) -> list[str]:
