@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import stat
@@ -21,6 +22,8 @@ else:
 SETTLES_AFTER = 2.0
 _MAX_QUOTED = 100  # characters of a line
 _SYNTAX = 'In TOML, true and false are in lower case, a number is like 2.5, and a url or other text needs "quotes"'
+
+_log = logging.getLogger("resilient_infer")
 
 
 def load(path: str) -> Settings:
@@ -51,11 +54,18 @@ def _parse(path: str, content: bytes) -> Settings:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}{_quoted_line(text, error)}. {_SYNTAX}") from None
+        raise ValueError(f"{path} is not valid TOML: {_explained(text, error)}") from None
+    if not text.strip():  # as a template that failed leaves it
+        _log.warning("the settings file %s is empty", path)
     return tables.read(document, path)
 
 
-def _quoted_line(text: str, error: Exception) -> str:
+def _explained(text: str, error: Exception) -> str:
     found = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(found[1]) - 1 if found else -1].strip()
-    return f", in {line[:_MAX_QUOTED]!r}" if line and "@" not in line else ""  # "@" may follow a password
+    line = text.split("\n")[int(found[1]) - 1 if found else -1].strip(" \t\r")
+    quoted = f", in {line[:_MAX_QUOTED]!r}" if line and "@" not in line else ""  # "@" may follow a password
+    if "\r" in line:
+        return f"{error}. Save it with LF or CRLF line ends"
+    if stray := next((each for each in line if not each.isprintable() and each != "\t"), None):
+        return f"{error}{quoted}. That line holds the invisible character U+{ord(stray):04X}"
+    return f"{error}{quoted}. {_SYNTAX}"

@@ -42,7 +42,7 @@ def _from_text(name: str, kind: Kind, text: str) -> Value:
     if kind.type is bool and word in _SWITCHES:
         return _SWITCHES[word]
     with contextlib.suppress(ValueError):
-        if kind.type is int:
+        if kind.type is int or (kind.type is float and word.isdigit()):
             return int(word)
         if kind.type is float:
             return float(word)

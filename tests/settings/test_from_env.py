@@ -151,6 +151,8 @@ def test_variables_of_kubernetes_are_ignored_and_others_are_logged_once(monkeypa
         ("[targets]\n'a:1' = 8001", "the line for 'a:1' must look like"),
         ("[targets]\ntimeout = '5'", "put it under [policy]"),
         ("[policy]\nhedging = False\n", "in 'hedging = False'. In TOML, true and false are in lower case"),
+        ("[policy]\rtimeout = 5", "LF or CRLF"),
+        ("[policy]\ntimeout =\u00a05", "invisible character U+00A0"),
         ("[policy]\ntimeout = 2,5", "in 'timeout = 2,5'"),
         ("[policy]\ntimeout = 5".encode("utf-16"), "save it as UTF-8"),
     ],
@@ -158,6 +160,12 @@ def test_variables_of_kubernetes_are_ignored_and_others_are_logged_once(monkeypa
 def test_a_bad_file(config, content, words):
     path = config(content)
     assert (said := refusal()).startswith(str(path)) and words in said
+
+
+def test_an_empty_file_sets_nothing_and_is_logged_once(config, caplog):
+    path = config("")
+    assert Policy.from_env() == Policy.from_env() == Policy()
+    assert caplog.messages == [f"the settings file {path} is empty"]
 
 
 def test_a_file_that_cannot_be_read(tmp_path, monkeypatch):
