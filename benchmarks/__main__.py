@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from . import batching, core_scale, cost, jobs, memory, overload, restart, results, scaling, streams, tail
+from . import batching, core_scale, cost, jobs, memory, online, overload, restart, results, scaling, streams, tail
 from .bench import OUTPUT, ROOT, Bench
 
 # Each takes a `Bench` and yields results. Beside it, roughly how many seconds it needs on two idle cores.
@@ -47,6 +47,9 @@ ROWS = {
     "kserve-scaling": (scaling.kserve_scaling, 75),
     "restart": (restart.restart, 50),
     "httpx-restart": (restart.over_httpx, 55),
+    "outage": (online.outage, 130),
+    "failover": (online.failover, 130),
+    "affinity": (online.affinity, 70),
     "llm-faults": (streams.faults, 135),
     "llm-healthy": (streams.healthy, 60),
     "llm-affinity": (streams.affinity, 190),

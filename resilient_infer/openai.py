@@ -20,7 +20,7 @@ from ._native.http_options import SYSTEM_TLS
 from ._native.tls import Tls
 from ._transport.tls import build_context, follow
 from .discovery._address import split_scheme
-from .discovery._target import Url, parse_url
+from .discovery._target import Url, parse_url, redirects_of
 from .policy import Policy
 
 __all__ = ["AsyncOpenAI", "OpenAI"]
@@ -78,8 +78,11 @@ def _as_one_url(base_url: Any) -> httpx.URL | None:
 
 def _new_client(base_url: Any, policy: Policy | None, tls: Any, *, is_async: bool) -> _Client | _AsyncClient:
     target, security, proxy = base_url, tls, None
-    if (url := _as_one_url(base_url)) is None:
-        destination = parse_url(base_url, http=True, tls=bool(tls))
+    url = _as_one_url(base_url)
+    if url is not None and redirects_of(str(url), http=True, tls=bool(tls)):
+        target, url = str(url), None  # its host, path and proxy are those of another server
+    if url is None:
+        destination = parse_url(target, http=True, tls=bool(tls))
         url = httpx.URL(f"{'https' if destination.tls else 'http'}://{_REPLICAS}{destination.base_path or '/v1'}")
     else:  # as the SDK does, it follows the environment's proxies and trusts the system's authorities
         target = f"{url.scheme}://{url.netloc.decode()}"

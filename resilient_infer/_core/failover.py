@@ -175,6 +175,9 @@ class FailoverMembership(Membership):
         for priority, part in enumerate(self._parts):
             yield from (each for each in part.watched() if priority < len(self._needed_at) or each.attempts)
 
+    def represented_by(self, connection: Connection) -> Sequence[Connection]:
+        return self._part_of(connection).represented_by(connection)
+
     def is_on_probation(self, connection: Connection) -> bool:
         return self._part_of(connection).is_on_probation(connection)
 

@@ -111,6 +111,10 @@ class Membership:
         """The connections that are worth probing."""
         return self.connections.values()
 
+    def represented_by(self, connection: Connection) -> Sequence[Connection]:
+        """The members that cannot be probed themselves, and for which this connection is."""
+        return ()
+
     def is_on_probation(self, connection: Connection) -> bool:
         """Whether it has yet to carry calls, so that its failure says nothing about its endpoint."""
         return False

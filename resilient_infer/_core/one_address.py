@@ -118,6 +118,9 @@ class OneAddress(Membership):
             return (each for each in self.connections.values() if each.attempts or not each.route.number)
         return (each for each in self.connections.values() if each in self._open or self._is_needed(each))
 
+    def represented_by(self, connection: Connection) -> Sequence[Connection]:
+        return list(self._open) if connection is self._dedicated and self._wire.pools_sockets else ()
+
     def is_on_probation(self, connection: Connection) -> bool:
         return connection in self._successors.values()
 
@@ -140,7 +143,9 @@ class OneAddress(Membership):
         before = list(self._open)
         for connection in before:
             self._renew_by_age(connection, now)
-        if now - self._replaced_at >= REPLACE_EVERY:
+        # A new connection to a balancer that is silent as a whole would only pass for healthy.
+        is_silent = self._wire.pools_sockets and all(each.liveness.is_silent for each in (self._dedicated, *before))
+        if now - self._replaced_at >= REPLACE_EVERY and not is_silent:
             troubled = [each for each in self._open if each not in self._successors and _is_in_trouble(each, now)]
             if troubled:
                 self._replaced_at = now

@@ -7,6 +7,7 @@ A probe can allow a trial, but only a real call ends an ejection.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from random import Random
@@ -183,11 +184,20 @@ class Prober:
     def _unanswered(self, connection: Connection, now: float) -> None:
         server = self.server_of(connection)
         blocks = server is None or not server.answers_while_busy
-        if not lateness.is_silence_explained(connection, now, work_blocks_probes=blocks):
-            is_uploading = lateness.longest_upload(connection) > PROBE_TIMEOUT
-            connection.liveness.fell_silent(may_be_working=blocks or is_uploading)
-            why, generation = "it answers neither calls nor probes", self._outliers.generation
-            self._outliers.eject(connection, None, Cause.SILENT, why, None, generation, now)
+        for each in (connection, *self._also_silent(connection, now)):
+            if not lateness.is_silence_explained(each, now, work_blocks_probes=blocks) or not (
+                each is connection or each.attempts
+            ):
+                each.liveness.fell_silent(may_be_working=blocks or lateness.longest_upload(each) > PROBE_TIMEOUT)
+                why, generation = "it answers neither calls nor probes", self._outliers.generation
+                self._outliers.eject(each, None, Cause.SILENT, why, None, generation, now)
+
+    def _also_silent(self, connection: Connection, now: float) -> Sequence[Connection]:
+        """A balancer as a whole is silent if probes in a row and all its calls are. That matters only for failover."""
+        if not (self._membership.has_standbys and connection.liveness.is_silent):
+            return ()
+        others, since = self._membership.represented_by(connection), now - connection.quiet_for(now)
+        return others if all(each.liveness.answered_at < since for each in others) else ()
 
 
 def would_refuse(candidate: Candidate, now: float) -> bool:

@@ -35,7 +35,7 @@ def new_job(calls: Calls, model: str, options: Options, inference: Inference, co
     timeout, most = checked_timeout("timeout", options.timeout), _checked_count("concurrency", concurrency, least=1)
     prepare = calls.for_each(model, options, inference)
     if timeout is None:
-        timeout = calls.session.policy._for_model(model).timeout
+        timeout = checked_timeout("timeout", calls.session.policy._for_model(model).timeout)
     return Job(calls.session, prepare, timeout, most, returns_errors=errors == "return")
 
 

@@ -45,6 +45,15 @@ def test_a_standby_hears_nothing_while_one_primary_is_usable(wire, dns, mode):
     assert [(world[name].arrivals, world[name].probes) for name in "gh"] == [([], 0)] * 2
 
 
+@wires
+def test_one_frozen_server_behind_a_balancer_is_no_reason_to_fail_over(wire):
+    world = World(3, wire=wire, front=Front.BALANCER, standbys=["h"])
+    world.after(2, world["a"].set, "frozen")
+    world.traffic(30, 40, timeout=5)
+    world.run(50)
+    assert not world["h"].arrivals
+
+
 def test_a_full_primary_is_still_usable():
     world = World(1, standbys=["h"], policy=Policy(max_in_flight=1))
     jobs = [world.start() for _ in range(20)]
@@ -59,6 +68,7 @@ def test_a_full_primary_is_still_usable():
         *itertools.product([1, 2, "name"], ["down", "frozen", "loading", "missing", "dead workers", "bad gateway"]),
         *itertools.product([40, "balancer"], ["down", "loading", "missing"]),
         ("balancer", "bad gateway"),
+        ("balancer", "frozen"),
     ],
 )
 def test_no_call_fails_and_calls_move_once_each_way(wire, shape, mode):

@@ -48,6 +48,17 @@ def test_a_replica_that_has_no_worker_sends_calls_to_another(torchserves, caller
     assert len(executions(torchserves)) == sum(len(load.answers) for load in loads)
 
 
+def test_a_model_that_has_no_worker_is_not_ready_once_a_call_has_found_that(torchserve, callers):
+    [echo, _] = callers.ours([torchserve], ["torchserve-http"], policy=Policy(fail_fast_after=0))
+    with without_workers(torchserve, callers):
+        assert echo.client.is_ready("echo"), "as the server says"
+        with pytest.raises(InferenceError, match="has no worker"):
+            echo("echo")
+        assert not echo.client.is_ready("echo")
+    wait_until(lambda: not isinstance(callers.submit(echo, "echo").exception(), InferenceError), "it answers")
+    assert echo.client.is_ready("echo")
+
+
 def test_a_lone_replica_is_waited_for_while_it_has_no_worker(torchserve, callers, events):
     with without_workers(torchserve, callers):
         echoes = callers.ours([torchserve], TORCHSERVE, policy=ONCE)

@@ -111,3 +111,8 @@ def test_the_transport_and_openai_follow_it(targets):
         for base_url in (f"http://{DEAD}/v1", f"{DEAD}/v1"):
             with OpenAI(base_url=base_url, api_key="none") as llm:
                 assert [each.id for each in llm.models.list()] == ["echo"]
+        for old in (DEAD, f"http://{DEAD}/old/v1"):
+            targets({old: f"{fleet.http_url}/v1"})
+            with OpenAI(base_url=f"http://{DEAD}/old/v1", api_key="none") as llm:
+                listed = llm.models.with_raw_response.list()
+                assert listed.parse().data[0].id == "echo" and DEAD not in listed.http_request.headers.values()

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
-from resilient_infer import Resolver
+from resilient_infer import Failover, Resolver
 
 KINDS = ["grpc", "grpc.aio", "http", "http.aio"]
 
@@ -80,7 +80,7 @@ class Clients:
         return self._build(self.stock_module, replicas, options)
 
     def _build(self, module, replicas, options):
-        url = replicas if isinstance(replicas, str | Resolver) else self.url(replicas)
+        url = replicas if isinstance(replicas, str | Resolver | Failover) else self.url(replicas)
 
         async def build():
             return module.InferenceServerClient(url, **options)
