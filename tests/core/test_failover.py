@@ -85,8 +85,8 @@ def test_no_call_fails_and_calls_move_once_each_way(wire, shape, mode):
     assert not failed(jobs)
     assert moves(world) == [1, 0]
     assert 5 < world["spare"].arrivals[0] < (6 if mode == "down" else 10)
-    # Of many primaries some have not been tried, and those have looked well all along.
-    assert 22 + HOLD_DOWN * (shape != 40) <= world["spare"].arrivals[-1] + 0.1 < 32
+    # Connections that have not been tried look well all along, as among many primaries or behind a balancer.
+    assert 22 + HOLD_DOWN * (shape in (1, 2, "name")) <= world["spare"].arrivals[-1] + 0.1 < 32
     assert world["spare"].probes == probes, "it is left alone again"
 
 
