@@ -87,7 +87,7 @@ def failover(bench):
                     target = Failover([getattr(each, address) for each in primaries], getattr(standby, address))
                     client = stack.enter_context(Client(target, protocol))
                     loads.append(stack.enter_context(Load(partial(answerer, client, 20), 4, may_fail=True)))
-                time.sleep(6)  # so that the standby of the last round is dormant again
+                time.sleep(3)
                 early.append(sum(answer == standby.name for load in loads for *_, answer in load.answers))
                 harmed = time.monotonic()
                 for each in primaries:
@@ -96,7 +96,9 @@ def failover(bench):
                 time.sleep(3)
                 restore(primaries[:1])
                 back = time.monotonic()
-                returned.append(max(load.first_answer_from("a", since=back) for load in loads) - back)
+                time.sleep(12)
+            last = max(ended for load in loads for _, ended, answer in load.answers if answer == standby.name)
+            returned.append(last - back)
             failed.append(sum(len(load.failures) for load in loads))
             restore(replicas)
             time.sleep(1)
@@ -104,7 +106,7 @@ def failover(bench):
         yield Result(f"Both primaries {what}: calls that the standby answered before", [sum(early)], at_most=0)
         yield Result("Failed calls", [sum(failed)], at_most=0)
         yield Result("Until the standby answers", moved, " s", at_most=1 if harm == "stop" else None)
-        yield Result("From a primary's return until it answers", returned, " s", at_most=10)
+        yield Result("From a primary's return until the standby's last answer", returned, " s", at_most=10)
 
 
 def answerer(client, delay_ms, key=None):

@@ -12,6 +12,7 @@ from typing import SupportsIndex
 
 from .balancer import cost_of
 from .endpoints import Candidate, Model
+from .latency import Latency
 from .membership import Membership
 
 # A candidate loses its place once it has this many times the mean calls of the others, and this many more. A process
@@ -32,10 +33,15 @@ def key_for(affinity: Affinity) -> bytes | None:
     raise TypeError(f"affinity must be a string, bytes or an integer, not a {type(affinity).__name__}")
 
 
-def places(key: bytes, candidates: Sequence[Candidate], now: float) -> dict[Candidate, int]:
-    """The least is the most preferred. A candidate that is clearly busier, slower or failing has none."""
+def places(key: bytes, candidates: Sequence[Candidate], latency: Latency | None, now: float) -> dict[Candidate, int]:
+    """The least is the most preferred. A candidate that is clearly busier, slower or failing has none.
+
+    Nor has one where the call would queue, while there is another where it would not.
+    """
     calls = {each: len(each.connection.attempts) for each in candidates if not (each.cause or each.connection.tier)}
     total, found = sum(calls.values()), {}
+    if total and latency is not None and not latency.queueing.is_likely(min(calls.values())):
+        candidates = [each for each in candidates if not latency.queueing.is_likely(len(each.connection.attempts))]
     for each in candidates:
         mean = (total - calls.get(each, 0)) / max(1, len(calls) - (each in calls))
         if cost_of(each, now) - 1 < BUSIER_FACTOR * mean + BUSIER_BY:  # the cost of an idle, healthy candidate is 1

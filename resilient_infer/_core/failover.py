@@ -82,7 +82,7 @@ class FailoverMembership(Membership):
         """The first and the last part that a call may go to. Those before the last are ejected, and may get a trial."""
         if in_use.priority and in_use.priority in healthy:
             better = (each for each in choices if each.connection.route.priority < in_use.priority)
-            if not any(each.cause is None or each.has_room(now) for each in better):
+            if all("out" in (each.connection.breaker.state(now), each.breaker.state(now)) for each in better):
                 in_use.held_until = now + HOLD_DOWN
             if now < in_use.held_until:
                 return in_use.priority, in_use.priority

@@ -13,6 +13,8 @@ from collections import deque
 from itertools import islice
 from math import inf
 
+from .queueing import Queueing
+
 WINDOW = 500  # enough for five samples of what one call in a hundred meets
 SETTLED = 20  # the fewest samples that say anything of the extremes
 # Interquartile ranges above the upper quartile. Tukey's fences are at 1.5 and 3. At 2, many processes copy enough to
@@ -25,7 +27,7 @@ SORT_EVERY = 32  # sorting the window costs about 20 us, so that is spread over 
 class Latency:
     """Recent durations of one model, for one size of request."""
 
-    __slots__ = ("_recorded", "_samples", "hedge_saving", "quickest", "slow", "usual")
+    __slots__ = ("_recorded", "_samples", "hedge_saving", "queueing", "quickest", "slow", "usual")
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=WINDOW)
@@ -34,6 +36,7 @@ class Latency:
         self.slow = inf  # an attempt that takes longer than this is worth a hedge
         self.hedge_saving = inf  # what hedging would save the average call, for a driver that weighs the cost
         self.quickest = 0.0
+        self.queueing = Queueing()  # only calls with an affinity key need it, so only they record there
 
     @property
     def at_least(self) -> float:

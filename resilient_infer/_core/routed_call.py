@@ -38,6 +38,8 @@ class RoutedCall(Call):
         cluster = self.cluster
         if verdict.outcome is Outcome.SUCCESS:
             cluster.outliers.succeeded(attempt, now, is_awaited=True)
+            if self.spec.affinity is not None and attempt.latency is not None:
+                attempt.latency.queueing.record((now - attempt.started) or 1e-6, attempt.ahead)
             if cluster.outages.current:
                 cluster.outages.ended(self.model)
             self._answer(attempt, reply, now)
@@ -149,7 +151,8 @@ class RoutedCall(Call):
     def _places(self, candidates: Sequence[Candidate], now: float) -> Callable[[Candidate], int | None] | None:
         if self._has_affinity:
             return self._affinity
-        return None if self.spec.affinity is None else affinity.places(self.spec.affinity, candidates, now).get
+        key = self.spec.affinity
+        return None if key is None else affinity.places(key, candidates, self.latency, now).get
 
     def _affinity(self, candidate: Candidate) -> int | None:
         """The candidate's place in the order that this call prefers, if it has one."""

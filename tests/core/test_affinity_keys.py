@@ -58,6 +58,23 @@ def test_a_hot_key_spills_over(policy, most):
     assert len(shares(jobs)) == 4 and max(shares(jobs).values()) < 22
 
 
+@pytest.mark.parametrize(("instances", "callers"), [(1, 2), (1, 3), (2, 6), (4, 9), (4, 12)])
+def test_a_key_that_stays_hot_spills_over_before_it_queues(instances, callers):
+    world = World(3)
+    for name in world.listed:
+        world[name].workers = [0.0] * instances
+    jobs = world.callers(callers, 20, spec=keyed("hot"))
+    world.assert_at_rest()
+    assert sum(job.took for job in jobs) / len(jobs) < 1.2 * world.latency
+
+
+def test_calls_at_once_with_one_key_stay_together_while_they_do_not_queue():
+    world = World(3)
+    jobs = world.callers(2, 20, spec=keyed("user"))
+    world.assert_at_rest()
+    assert len(shares(jobs)) == 1
+
+
 def test_a_call_with_a_key_is_hedged_and_rescued_as_usual():
     world = World(3)
     home = world[homes(world, 100)[0]]

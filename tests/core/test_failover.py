@@ -109,6 +109,16 @@ def test_a_request_that_kills_servers_reaches_a_standby_only_once_and_only_if_no
     assert sum(world[name].mode == "down" for name in "fgh") == (primaries < 3)
 
 
+def test_calls_that_are_made_during_the_trial_do_not_put_off_the_return():
+    world = World(2, standbys=["h"])
+    world["b"].set("down")
+    world.callers(8, 12)
+    world.at(1, world["a"].set, "down")
+    world.at(2, world["a"].set, "up")
+    world.assert_at_rest()
+    assert world["h"].arrivals[-1] < 2 + HOLD_DOWN + 1
+
+
 def test_a_primary_that_keeps_crashing_does_not_get_calls_back():
     world = World(1, standbys=["h"])
     jobs = world.traffic(20, 60)
