@@ -34,7 +34,7 @@ SEED ?= 1
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak --seconds $(SECONDS) --seed $(SEED)
 
-# About 75 minutes, on an idle machine. ARGS names rows; see docs/performance.md.
+# About 80 minutes, on an idle machine. ARGS names rows; see docs/performance.md.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
