@@ -10,7 +10,7 @@ _NOT_THE_PROGRAM = ("tritonclient", "resilient_infer")
 
 
 def modules_that_keep(clients: Collection[type[object]]) -> list[str]:
-    """Those that have one under any name, or have made a subclass of one."""
+    """Those that have one under any name, or have made a subclass or an instance of one."""
     if not clients:
         return []
     names = {*_holders(clients), *(each.__module__ for client in clients for each in client.__subclasses__())}
@@ -23,5 +23,5 @@ def _holders(clients: Collection[type]) -> Iterator[str]:
     for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__").copy()
-            if not wanted.isdisjoint(map(id, namespace.values())):
+            if any(id(each) in wanted or id(type(each)) in wanted for each in namespace.values()):
                 yield str(namespace.get("__name__", name))  # multiprocessing lists __main__ under a second name

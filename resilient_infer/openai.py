@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
@@ -20,10 +22,12 @@ from ._native.http_options import SYSTEM_TLS
 from ._native.tls import Tls
 from ._transport.tls import build_context, follow
 from .discovery._address import split_scheme
-from .discovery._target import Url, parse_url, redirects_of
+from .discovery._target import Destination, Url, parse_url, redirects_of
 from .policy import Policy
 
 __all__ = ["AsyncOpenAI", "OpenAI"]
+
+_log = logging.getLogger("resilient_infer")
 
 # The SDK needs a URL, which a list or a service is not. This name never resolves, and is never sent.
 _REPLICAS = "replicas.invalid"
@@ -64,6 +68,8 @@ def _arguments(
                 else "an http_client is used as it is: make it an httpx client with a resilient_infer transport, "
                 "and give that the target, policy and tls"
             )
+        if base_url is not None and _is_replaced(base_url):
+            _log.warning("[targets] does not replace the base_url of an OpenAI client that is given an http_client")
         return official
     client = _new_client(base_url, policy, tls, is_async=is_async)
     return {"max_retries": 0, **options, "base_url": str(client.settings[0]), "http_client": client}
@@ -76,16 +82,27 @@ def _as_one_url(base_url: Any) -> httpx.URL | None:
     return httpx.URL(text) if is_one else None
 
 
+def _is_replaced(url: object) -> bool:
+    return bool(redirects_of(str(url), http=True))
+
+
+def _url_for(destination: Destination, host: str, default_path: str) -> httpx.URL:
+    return httpx.URL(f"{'https' if destination.tls else 'http'}://{host}{destination.base_path or default_path}")
+
+
 def _new_client(base_url: Any, policy: Policy | None, tls: Any, *, is_async: bool) -> _Client | _AsyncClient:
     target, security, proxy = base_url, tls, None
-    url = _as_one_url(base_url)
-    if url is not None and redirects_of(str(url), http=True, tls=bool(tls)):
-        target, url = str(url), None  # its host, path and proxy are those of another server
-    if url is None:
-        destination = parse_url(target, http=True, tls=bool(tls))
-        url = httpx.URL(f"{'https' if destination.tls else 'http'}://{_REPLICAS}{destination.base_path or '/v1'}")
-    else:  # as the SDK does, it follows the environment's proxies and trusts the system's authorities
+    if (url := _as_one_url(base_url)) is None:
+        url = _url_for(parse_url(target, http=True, tls=bool(tls)), _REPLICAS, "/v1")
+    elif _is_replaced(url):
+        destination = parse_url(target := str(url), http=True, tls=bool(tls))
+        is_one_host = re.fullmatch(r"(\[.*\]|[\w.-]+):\d+", destination.target.label)
+        url = _url_for(destination, destination.target.label if is_one_host else _REPLICAS, "")
+    else:
         target = f"{url.scheme}://{url.netloc.decode()}"
+    if (
+        url.host != _REPLICAS
+    ):  # as the SDK does, it follows the environment's proxies and trusts the system's authorities
         proxies = {} if urllib.request.proxy_bypass(url.netloc.decode()) else urllib.request.getproxies()
         if proxy := proxies.get(url.scheme) or proxies.get("all"):
             proxy = proxy if "://" in proxy else f"http://{proxy}"

@@ -200,7 +200,8 @@ class Call(ABC):
         if self.history or len(self.live) > 1:
             losers = (each for each in self.live if each is not winner)
             others = (*self.history, *(_record_of(each, Outcome.CANCELLED, now) for each in losers))
-        return Ending(None, reply, (), winner.route.address, now - winner.started, False, winner.kind, others)
+        route = winner.route
+        return Ending(None, reply, (), route.address, now - winner.started, False, winner.kind, others, route.priority)
 
     def _give_up(self, reason: Reason, reply: object, now: float) -> None:
         is_cancelled = reason is not Reason.DEADLINE

@@ -54,7 +54,7 @@ class FailoverMembership(Membership):
         self._needed_at = [inf]  # for each part that is not dormant
         self._in_use: dict[Model, _InUse] = {}
         self.connections = ChainMap(*(part.connections for part in parts))
-        self.has_peers = True
+        self.has_peers, self.grew_at = True, -inf
         self.addresses, self.leaving, self.listed, self.members = (), (), set(), []
         for part in parts:
             part.on_change(self._gather)
@@ -64,7 +64,7 @@ class FailoverMembership(Membership):
     def narrow(self, model: Model, choices: Sequence[Candidate], has_faulted: bool, now: float) -> list[Candidate]:
         healthy = {each.connection.route.priority for each in choices if each.cause is None}
         if not healthy:
-            self._needed_at[1:] = [now] * (len(self._needed_at) - 1)
+            self._mark_needed_up_to(len(self._parts), now)
             return []
         in_use = self._in_use.get(model) or self._in_use.setdefault(model, _InUse())
         first, last = self._span(model, in_use, choices, healthy, now)
@@ -73,7 +73,7 @@ class FailoverMembership(Membership):
             if not (later := [each for each in healthy if each > last]):
                 return []
             first = last = min(later)
-        self._needed_at[1 : last + 1] = [now] * last
+        self._mark_needed_up_to(last, now)
         return [each for each in choices if first <= each.connection.route.priority <= last]
 
     def _span(
@@ -105,12 +105,16 @@ class FailoverMembership(Membership):
         if len(self._needed_at) == len(self._parts):
             return False
         self._needed_at.append(now)
+        self.grew_at = now
         self._gather()
         return True
 
     def mark_needed(self, connection: Connection, now: float) -> None:
-        last = min(connection.route.priority, len(self._needed_at) - 1)
-        self._needed_at[1 : last + 1] = [now] * last
+        self._mark_needed_up_to(connection.route.priority, now)
+
+    def _mark_needed_up_to(self, last: int, now: float) -> None:
+        for priority in range(1, min(last + 1, len(self._needed_at))):
+            self._needed_at[priority] = now
 
     def tick(self, calls: int, now: float) -> None:
         while now - self._needed_at[-1] > DORMANT_AFTER:

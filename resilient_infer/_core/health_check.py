@@ -70,7 +70,10 @@ class HealthCheck(Call):
         pending = [each for each in self.live if not (each.is_stuck and has_answer)]
         unasked = self._unasked(now)
         if (unasked or len(membership.active_parts) < len(membership.parts)) and not self._is_rejected:
-            if pending and now < (due := pending[-1].started + STAGGER):
+            # An endpoint that is only slow is no reason to wake a standby.
+            is_stuck = all(each.is_stuck for each in pending)
+            patience = STAGGER if unasked or is_stuck else min(TIMEOUT, self.timeout) / 2
+            if pending and now < (due := pending[-1].started + patience):
                 self._wake_by(due)
                 return None
             while not unasked and membership.add_standby(now):

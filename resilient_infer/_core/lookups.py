@@ -77,8 +77,8 @@ class Lookups:
 class AllLookups:
     """Those of a whole target, which has one for each part if it has standbys."""
 
-    def __init__(self, parts: Sequence[Lookups]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Lookups], whole: Membership) -> None:
+        self._parts, self._whole = parts, whole
         self.stale_until = -inf  # not a property, since every call reads it
 
     @property
@@ -120,4 +120,4 @@ class AllLookups:
         self._note_staleness()
 
     def _note_staleness(self) -> None:
-        self.stale_until = max(each.stale_until for each in self._parts)
+        self.stale_until = max(each.stale_until for each in self._parts[: len(self._whole.active_parts)])

@@ -6,6 +6,7 @@ Source: the subchannel list of a gRPC load-balancing policy. A connection that i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from math import inf
 from random import Random
 
 from .breaker import Cause
@@ -20,6 +21,7 @@ LEAVING_TIER = 1
 
 class Membership:
     has_standbys = False
+    grew_at = -inf  # when a standby was last made active
 
     def __init__(self, wire: Wire, effects: list[Effect], random: Random, priority: int = 0) -> None:
         self._wire, self._effects, self._random, self.priority = wire, effects, random, priority

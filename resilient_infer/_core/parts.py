@@ -34,4 +34,4 @@ def build(
         membership.set(part.addresses or ())
         is_fixed = part.addresses is not None
         lookups.append(Lookups(target, membership, effects, is_fixed=is_fixed, every=part.lookup_every))
-    return whole, AllLookups(lookups)
+    return whole, AllLookups(lookups, whole)

@@ -184,6 +184,7 @@ class Prober:
     def _unanswered(self, connection: Connection, now: float) -> None:
         server = self.server_of(connection)
         blocks = server is None or not server.answers_while_busy
+        was_silent = connection.liveness.is_silent
         for each in (connection, *self._also_silent(connection, now)):
             if not lateness.is_silence_explained(each, now, work_blocks_probes=blocks) or not (
                 each is connection or each.attempts
@@ -191,10 +192,15 @@ class Prober:
                 each.liveness.fell_silent(may_be_working=blocks or lateness.longest_upload(each) > PROBE_TIMEOUT)
                 why, generation = "it answers neither calls nor probes", self._outliers.generation
                 self._outliers.eject(each, None, Cause.SILENT, why, None, generation, now)
+        if connection.liveness.is_silent and not was_silent:
+            # Other connections to that address may reach the same server, and should not each cost a call to find out.
+            for each in self._membership.members:
+                if each.endpoint is connection.endpoint and each.probes_reach_server and each.breaker.cause is None:
+                    each.liveness.require_probe()
 
     def _also_silent(self, connection: Connection, now: float) -> Sequence[Connection]:
-        """A balancer as a whole is silent if probes in a row and all its calls are. That matters only for failover."""
-        if not (self._membership.has_standbys and connection.liveness.is_silent):
+        """A balancer as a whole is silent if probes in a row and all its calls are."""
+        if not connection.liveness.is_silent:
             return ()
         others, since = self._membership.represented_by(connection), now - connection.quiet_for(now)
         return others if all(each.liveness.answered_at < since for each in others) else ()

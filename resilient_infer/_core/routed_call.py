@@ -119,10 +119,15 @@ class RoutedCall(Call):
                 return self._send(best, "first", now)
         return self._try_again(self._failures(), now)
 
+    @property
+    def _is_tied(self) -> bool:
+        """Whether only one endpoint will do. Such a call says nothing of where the others should go."""
+        return False
+
     def _choose_among(self, now: float) -> Sequence[Candidate]:
         """`_choices`, of the primary or the standby that is to take this call. All of them if none can."""
         membership, choices = self.cluster.membership, self._choices(now)
-        if not membership.has_standbys:
+        if not membership.has_standbys or self._is_tied:
             return choices
         has_faulted = self._retries is not None and self._retries.fault is not None
         while not (narrowed := membership.narrow(self.model, choices, has_faulted, now)) and membership.add_standby(
@@ -136,11 +141,12 @@ class RoutedCall(Call):
         if after is None or any(each.cause is None for each in candidates) or not cluster.lookups.is_resolved:
             return False
         began = cluster.outages.began(self.model, self._max_wait(), now, is_newcomer=not self.is_waiting)
-        if now < (due := fail_fast.begins_at(began, after, cluster.resumed_at)):
+        if now < (due := fail_fast.begins_at(began, after, max(cluster.resumed_at, cluster.membership.grew_at))):
             self._wake_by(due)
             return False
         # An attempt that is stuck runs on, since that is a guess. A bad target has a better explanation.
-        return not (self.live or cluster.lookups.is_misconfigured or fail_fast.has_hope(candidates, now))
+        has_hope = fail_fast.has_hope(candidates, now, awaits_probes=self.runs_model and not self.resendable)
+        return not (self.live or cluster.lookups.is_misconfigured or has_hope)
 
     def _choices(self, now: float) -> Sequence[Candidate]:
         """Like `_candidates`, for a call that is about to choose, which may add to them."""

@@ -126,6 +126,7 @@ class Ending:
     met_overload: bool = False  # an attempt found a full queue, or missed the deadline
     kind: AttemptKind = "first"  # of the attempt that answered
     others: tuple[Attempt, ...] = ()  # the attempts that failed before it, or that it beat
+    priority: int = 0  # of the part that answered, since two parts may list the same address
 
     def all_attempts(self) -> tuple[Attempt, ...]:
         """Of a call that was answered."""

@@ -12,7 +12,7 @@ from .._native.sessions import Security, open_http, security_for
 from .._records import Replica
 from .._runtime.session import Session
 from .._transport.http_terms import HttpSettings
-from ..discovery._target import Url, parse_url
+from ..discovery._target import Destination, Url, parse_url
 from ..policy import Policy
 from .routes import PLAIN, Api
 
@@ -21,8 +21,11 @@ MAX_SESSIONS = 64  # paths are the caller's own, so there can be any number of p
 
 class Sessions:
     def __init__(self, url: Url, policy: Policy | None, tls: Security, options: HttpOptions) -> None:
-        self._url, self._tls, self._options = url, tls, options
+        self._tls, self._options = tls, options
         self._destination = parse_url(url, http=True, tls=bool(tls))
+        self._secure: Destination | None = None  # for requests with https://; parsed now, since [targets] can change
+        with contextlib.suppress(ValueError):
+            self._secure = parse_url(url, http=True, tls=True)
         self.base_path = self._destination.base_path
         self._unused = self._open(PLAIN, "", policy, needs_tls=False)  # so that bad arguments are refused now
         self.policy = self._unused.policy
@@ -39,10 +42,9 @@ class Sessions:
         return session
 
     def _open(self, api: Api, prefix: str, policy: Policy | None, *, needs_tls: bool) -> Session:
-        try:  # what was meant for https is never sent in the clear
-            destination = parse_url(self._url, http=True, tls=True) if needs_tls else self._destination
-        except ValueError:
-            raise httpx.UnsupportedProtocol("the URL of the request has https://, and the target has http://") from None
+        destination = self._secure if needs_tls else self._destination
+        if destination is None:  # what was meant for https is never sent in the clear
+            raise httpx.UnsupportedProtocol("the URL of the request has https://, and the target has http://")
         target, transport = open_http(
             destination._replace(base_path=prefix),
             security_for(destination, self._tls),

@@ -34,12 +34,18 @@ def use_file(path: str) -> None:
 
 def file_path() -> str | None:
     given = values.bare(os.environ.get(CONFIG, ""))
-    return _absolute(given) if given else None
+    return _as_first_found(given) if given else None
 
 
 def add_redirects(added: Iterable[Redirect]) -> None:
     """For this process and those that it starts. They come before those of an enclosing `run`."""
     os.environ[_RUN_TARGETS] = json.dumps([*added, *_from_run(os.environ.get(_RUN_TARGETS, ""))])
+
+
+@lru_cache(maxsize=1)
+def _as_first_found(path: str) -> str:
+    """A program may change its directory between two clients."""
+    return _absolute(path)
 
 
 def _absolute(path: str) -> str:

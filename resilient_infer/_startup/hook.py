@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 def is_disabled() -> bool:
-    return os.environ.get("RESILIENT_INFER_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    value = os.environ.get("RESILIENT_INFER_DISABLE", "").strip().strip("'\"").strip().lower()
+    return value not in ("", "0", "false", "no", "off")
 
 
 class AfterImport:
@@ -32,11 +33,16 @@ class AfterImport:
     ) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name, path, target) if name in self._names else None
         if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
+            import copy
+
+            loader: Any = copy.copy(spec.loader)  # that of a zip file also loads the module's siblings
+            spec.loader = loader
             execute = loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
+                if module.__name__ != name:
+                    return
                 parent, _, child = name.rpartition(".")
                 # Our module needs this attribute now, and the import system would set it only afterwards.
                 setattr(sys.modules[parent], child, module)
@@ -56,11 +62,11 @@ def _patch(imported: str) -> None:
     if is_disabled():
         return
     try:
-        patch = importlib.import_module("resilient_infer").patch
-    except Exception as error:  # it is missing, or is there for another version of Python
+        importlib.import_module(imported.replace("tritonclient", "resilient_infer"))
+    except Exception as error:  # it or one of its dependencies is missing, or is there for another version of Python
         import logging
 
         words = "%s is not patched in this process, since %s cannot import resilient_infer: %s"
         logging.getLogger("resilient_infer").warning(words, imported, sys.executable, error)
     else:
-        patch()
+        sys.modules["resilient_infer"].patch()

@@ -15,6 +15,8 @@ _HEAD = 256  # bytes; as much of a "#!" line as Linux reads
 def find(name: str) -> str | None:
     """The file to execute. None for what this interpreter should run, and for what is not there."""
     if os.path.isfile(name):
+        if not (os.access(name, os.X_OK) or name.endswith(_OF_PYTHON)) and (command := shutil.which(name)):
+            return command  # a project may have a file named as its server is
         return os.path.abspath(name) if _is_command(name) else None
     if os.path.isdir(name):
         is_program = any(os.path.exists(os.path.join(name, f"__main__{end}")) for end in (".py", ".pyc"))
@@ -35,7 +37,7 @@ def _is_command(path: str) -> bool:
     line = os.fsdecode(head[2:].partition(b"\n")[0]).strip()
     # What an environment has installed beside its interpreter needs that interpreter.
     is_installed = os.path.dirname(line.partition(" ")[0]) == os.path.dirname(os.path.abspath(path))
-    return "python" not in line or is_installed
+    return not any("python" in os.path.basename(word) for word in line.split()) or is_installed
 
 
 def become(path: str, arguments: list[str], parser: argparse.ArgumentParser) -> NoReturn:

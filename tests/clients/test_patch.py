@@ -60,12 +60,13 @@ def test_a_late_patch_warns_once_and_names_the_modules(tmp_path):
         "renamed": "from tritonclient.http.aio import InferenceServerClient as Client",
         "subclass": "import tritonclient.http\nclass Mine(tritonclient.http.InferenceServerClient): pass",
         "in_time": "import numpy, tritonclient.grpc.aio as client, resilient_infer.grpc\narray = numpy.zeros(3)",
+        "instance": "import tritonclient.grpc as g\nclient = g.InferenceServerClient('127.0.0.1:1')",
         "lazy": "raise SystemExit('it was loaded')",
     }
     for name, source in modules.items():
         (tmp_path / f"{name}.py").write_text(source)
     code = """
-import importlib.util, sys, plain, renamed, subclass, in_time, resilient_infer
+import importlib.util, sys, plain, renamed, subclass, instance, in_time, resilient_infer
 spec = importlib.util.find_spec("lazy")
 sys.modules["lazy"] = importlib.util.module_from_spec(spec)
 importlib.util.LazyLoader(spec.loader).exec_module(sys.modules["lazy"])
@@ -74,7 +75,9 @@ del sys.modules["lazy"]
 """
     done = python("-W", "always::RuntimeWarning", "-c", code, cwd=tmp_path)
     assert (done.stdout, done.stderr.count("Warning")) == ("True True\n", 1)
-    assert "<string>:6: RuntimeWarning: patch() came too late for plain, renamed, subclass, where" in done.stderr
+    assert (
+        "<string>:6: RuntimeWarning: patch() came too late for instance, plain, renamed, subclass, where" in done.stderr
+    )
 
 
 def test_the_policy_reaches_clients_that_other_code_makes(fleet):

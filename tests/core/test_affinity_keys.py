@@ -75,6 +75,21 @@ def test_calls_at_once_with_one_key_stay_together_while_they_do_not_queue():
     assert len(shares(jobs)) == 1
 
 
+@pytest.mark.parametrize("sigma", [0.3, 0.6])
+def test_uneven_durations_are_not_taken_for_a_queue(sigma):
+    world, jobs = World(3, policy=Policy(hedging=False)), []
+    home = homes(world, 60)
+
+    def call(number):
+        job = world.start(spec=keyed(f"user-{number}"), duration=lambda _: 0.02 * world.random.lognormvariate(0, sigma))
+        jobs.append((job, home[number]))
+
+    for _ in range(3000):
+        world.after(world.random.uniform(0, 30), call, world.random.randrange(60))
+    world.assert_at_rest()
+    assert sum(job.route == [wanted] for job, wanted in jobs) > 0.9 * len(jobs)
+
+
 def test_a_call_with_a_key_is_hedged_and_rescued_as_usual():
     world = World(3)
     home = world[homes(world, 100)[0]]

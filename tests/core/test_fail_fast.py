@@ -56,14 +56,34 @@ def test_one_usable_replica_is_no_outage_however_busy():
     assert not failed(jobs)
 
 
-def test_on_a_frozen_fleet_new_calls_fail_and_those_under_way_run_on():
-    world = World(2, policy=FAST)
-    jobs = world.traffic(20, 15)
+@pytest.mark.parametrize("wire", [Wire(), HTTP], ids=["grpc", "http"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_on_a_frozen_fleet_new_calls_fail_and_those_under_way_run_on(wire, shape):
+    world = World(**SHAPES[shape], wire=wire, policy=FAST)
+    jobs = world.traffic(20, 20)
     world.at(3, world.set_all, "frozen")
-    world.at(10, world.set_all, "up")
+    world.at(15, world.set_all, "up")
     world.assert_at_rest()
-    assert {(job.reason, job.took) for job in jobs if 6.5 < job.began < 10} == {(Reason.OUTAGE, 0)}
-    assert not failed([job for job in jobs if job.sent or job.began > 11])
+    assert {(job.reason, job.took) for job in jobs if 9 < job.began < 15} == {(Reason.OUTAGE, 0)}
+    assert not failed([job for job in jobs if job.sent or job.began > 17])
+
+
+def test_a_replica_that_lacks_the_model_is_no_reason_to_wait():
+    world = World(2, policy=FAST)
+    world["b"].set("missing")
+    jobs = world.traffic(20, 10, timeout=5)
+    world.at(2, world["a"].set, "down")
+    world.assert_at_rest()
+    assert max(job.took for job in jobs) < 1
+
+
+def test_calls_that_are_not_idempotent_fail_fast_too():
+    world = World(2, policy=Policy(fail_fast_after=0.5, idempotent=False))
+    jobs = world.traffic(20, 15, timeout=5)
+    world.at(2, world.set_all, "loading")
+    world.at(12, world.set_all, "up")
+    world.assert_at_rest()
+    assert max(job.took for job in jobs) < 1 and not failed([job for job in jobs if job.began > 13])
 
 
 def test_dead_workers_get_one_call_at_a_time_which_finds_them_back():

@@ -204,6 +204,47 @@ def test_a_sequence_stays_on_the_standby_where_it_began(front):
     assert (world.call(spec=step(2)).total, world.call(spec=step(3, start=True)).route) == (2, ["a"])
 
 
+def test_a_sequence_keeps_to_its_part_where_two_have_one_address():
+    world = World(1, standbys=["a"])
+    world["a"].set("loading")
+    world.call(timeout=0.0015)
+    world["a"].set("up")
+    start = world.call(spec=step(1, start=True))
+    assert [start.sent[-1].route.priority, world.call(spec=step(1)).sent[-1].route.priority] == [1, 1]
+    assert [each.route.priority for each in world.triton.everyone()] == [0, 1]
+
+
+def test_a_call_that_is_tied_to_the_standby_steers_no_other():
+    world = World(1, standbys=["h"])
+    world["a"].set("down")
+    world.call(spec=step(1, start=True))
+    world["a"].set("up")
+    world.traffic(10, 20)
+    world.run(20)
+    world["h"].set("full")
+    world.after(0.01, world["h"].set, "up")
+    assert world.call(spec=step(1)).route == ["h", "h"] and world.call().route == ["a"] and moves(world) == [1, 0]
+    world["a"].set("down")
+    assert world.call(timeout=3).reason is None
+
+
+@wires
+def test_a_frozen_balancer_is_left_in_time_when_calls_are_few(wire):
+    world = World(2, wire=wire, front=Front.BALANCER, standbys=["h"])
+    world.callers(6, 3)
+    jobs = world.traffic(2, 30, timeout=5)
+    world.at(8, set_primaries, world, "frozen")
+    world.run(40)
+    assert not failed(jobs)
+
+
+def test_a_primary_that_is_slow_to_say_yes_wakes_no_standby():
+    world = World(1, standbys=["h"])
+    world["a"].set("frozen")
+    world.after(0.6, world["a"].set, "up")
+    assert world.call(spec=CallSpec(Kind.CHECK, "m")).route == ["a"]
+
+
 @pytest.mark.parametrize("mode", ["down", "frozen", "loading"])
 def test_a_health_check_asks_the_standby_when_no_primary_says_yes(mode):
     world = World(2, standbys=["h"])

@@ -210,3 +210,11 @@ def test_the_native_client_and_the_transport_take_it_and_a_pickle_keeps_it(monke
         pickled = pickle.dumps(Client("127.0.0.1:1"))
         assert Transport("127.0.0.1:1")._sessions.policy == Policy(idempotent=False)
     assert pickle.loads(pickled)._resilient_session.policy == Policy(idempotent=False)
+
+
+def test_a_relative_path_holds_after_the_program_changes_its_directory(tmp_path, monkeypatch):
+    (tmp_path / "beside the program.toml").write_text("[policy]\ntimeout = 5")
+    monkeypatch.setenv("RESILIENT_INFER_CONFIG", "beside the program.toml")
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        assert Policy.from_env().timeout == 5

@@ -2,14 +2,17 @@
 
 import ast
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
+import tritonclient
 
 from resilient_infer import _startup, cli
 from resilient_infer.cli import _command
@@ -162,3 +165,25 @@ def test_the_files_that_every_child_loads_suit_an_old_python():
     folder = Path(_startup.FOLDER)
     for path, version in ((folder / "sitecustomize.py", (3, 4)), (folder.with_name("hook.py"), (3, 7))):
         assert ast.parse(path.read_text(), feature_version=version).body
+
+
+def test_a_child_that_has_tritonclient_in_a_zip_file(tmp_path):
+    installed = Path(tritonclient.__path__[0])
+    with zipfile.ZipFile(tmp_path / "libraries.zip", "w") as archive:
+        for each in installed.rglob("*.py"):
+            archive.write(each, each.relative_to(installed.parent))
+    code = f"import tritonclient.http as http; {OWNER}; print('.zip' in http.__file__)"
+    assert as_a_child(sys.executable, code, tmp_path / "libraries.zip") == (0, "resilient_infer\nTrue\n", "")
+
+
+def test_a_child_that_lacks_one_of_our_dependencies_keeps_stock(tmp_path):
+    (tmp_path / "httptools.py").write_text("raise ModuleNotFoundError('no httptools')")
+    status, printed, logged = as_a_child(sys.executable, OWNER, tmp_path)
+    assert (status, printed) == (0, "tritonclient\n") and "is not patched" in logged
+
+
+def test_what_only_looks_like_python_is_a_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sh").write_text("notes")
+    script = write_program(tmp_path / "start", "#!/opt/python/bin/bash\n")
+    assert (_command.find("sh"), _command.find("start")) == (shutil.which("sh"), str(script))

@@ -116,3 +116,20 @@ def test_the_transport_and_openai_follow_it(targets):
             with OpenAI(base_url=f"http://{DEAD}/old/v1", api_key="none") as llm:
                 listed = llm.models.with_raw_response.list()
                 assert listed.parse().data[0].id == "echo" and DEAD not in listed.http_request.headers.values()
+
+
+def test_openai_keeps_the_path_and_says_when_it_cannot_follow(targets, caplog):
+    targets({DEAD: "https://models.test"})
+    with OpenAI(base_url=f"http://{DEAD}", api_key="none") as llm:
+        assert str(llm.base_url).rstrip("/") == "https://models.test"
+    with OpenAI(base_url=f"http://{DEAD}", api_key="none", http_client=httpx.Client()):
+        assert "does not replace the base_url" in caplog.text
+
+
+def test_a_transport_keeps_the_target_that_it_was_made_with(targets):
+    targets({DEAD: "127.0.0.1:2"})
+    with httpx.Client(transport=(transport := Transport(DEAD)), timeout=0.1) as http:
+        targets({})
+        with pytest.raises(httpx.TransportError):
+            http.get("https://models/")
+        assert [each.address for each in transport.replicas()] == ["127.0.0.1:2"]

@@ -62,6 +62,10 @@ class TritonCall(RoutedCall):
             return [own.candidate(self.model)]
         return None
 
+    @property
+    def _is_tied(self) -> bool:
+        return self._tied() is not None
+
     def _candidates(self) -> Sequence[Candidate]:
         tied = self._tied()
         return super()._candidates() if tied is None else tied
@@ -146,7 +150,8 @@ class DirectCall(Call):
     def _decide(self, now: float) -> Attempt | None:
         assert self.spec.address is not None
         if not self.live:
-            connection = self.cluster.membership.connection(self.spec.address)
+            membership, priority = self.cluster.membership, self.spec.priority
+            connection = (membership if priority is None else membership.parts[priority]).connection(self.spec.address)
             # A silence that has begun already cannot be the request's own doing.
             if not connection.liveness.is_silent or self.spec.patience == inf:
                 self._patience = self.spec.patience

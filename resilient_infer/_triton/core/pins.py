@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import Any
 
 from ..._core.subset import LEAST
+from ..._core.terms import Route
 
 # Sequences that are never ended would pile up, and keep their connections open. A server drops an idle sequence after
 # a second by default, and seldom after more than minutes. One that we forget too early is found again by its hash.
@@ -22,18 +23,19 @@ SequenceKey = tuple[str, int | str]
 class Pin:
     """Where a sequence lives."""
 
-    __slots__ = ("address", "is_confirmed", "is_lost", "last", "socket", "used_at")
+    __slots__ = ("address", "is_confirmed", "is_lost", "last", "priority", "socket", "used_at")
 
     def __init__(self, *, is_lost: bool) -> None:
         self.address: str | None = None
+        self.priority = 0  # of the part that has the address
         self.is_confirmed = False  # until then the address is only a guess
         self.is_lost = is_lost
         self.socket: int | None = None
         self.last: Any = None  # the newest step that has not ended
         self.used_at = 0.0
 
-    def sent_to(self, address: str) -> None:
-        self.address, self.is_lost = address, False
+    def sent_to(self, route: Route) -> None:
+        self.address, self.priority, self.is_lost = route.address, route.priority, False
 
     def confirm(self) -> None:
         self.is_confirmed = True

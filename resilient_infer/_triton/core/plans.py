@@ -62,14 +62,14 @@ class _Operation:
         if first.reason is not None:
             return [first]
         self._state.add_model(name, self._request)
-        others = self._reachable(but=first.address)
+        others = self._reachable(but=first)
         ready = yield [Step(_direct(Kind.QUERY, each, name), Question.MODEL_READY) for each in others]
         serving = [each for each, answer in zip(others, ready, strict=True) if answer.reply is True]
         endings = yield from self._send_to(each for each in others if each not in serving)
         for each in serving:  # one at a time, so that a bad reload does not reach them all
             if not _failures(endings):
                 endings |= yield from self._send_to([each])
-        for each in [self._membership.connection(first.address), *endings]:
+        for each in [self._connection_of(first), *endings]:
             self._state.installed(each, name, self._clock())
         return self._conclude((Operation.LOAD, name), first, endings)
 
@@ -86,7 +86,7 @@ class _Operation:
         if first.reason is not None:
             return [first]
         self._state.add_model(name, self._request, unloaded_at=self._clock())
-        endings = yield from self._send_to(self._reachable(but=first.address))
+        endings = yield from self._send_to(self._reachable(but=first))
         return self._conclude((Operation.LOAD, name), first, endings)
 
     def update_settings(self) -> Plan:
@@ -94,15 +94,14 @@ class _Operation:
         if first.reason is not None:
             return [first]
         self._state.add_settings(self._spec.subject, self._request)
-        endings = yield from self._send_to(self._reachable(but=first.address))
+        endings = yield from self._send_to(self._reachable(but=first))
         return self._conclude((Operation.SETTINGS, self._spec.subject), first, endings)
 
     def gather(self) -> Plan:
         (first,) = yield [Step(self._spec, self._request)]
         if first.reason not in (None, Reason.CALLER_ERROR):  # one replica may lack the model that others have
             return [first]
-        asked = first.address or first.attempts[-1].replica
-        endings = [first, *(yield from self._send_to(self._reachable(but=asked, is_change=False))).values()]
+        endings = [first, *(yield from self._send_to(self._reachable(but=first, is_change=False))).values()]
         cut_short = [each for each in endings if each.reason in (Reason.DEADLINE, Reason.CANCELLED, Reason.CLOSED)]
         return cut_short[:1] or [each for each in endings if each.reason is None] or [first]
 
@@ -115,15 +114,15 @@ class _Operation:
         ending = first
         if state.shared_memory_at is None and first.attempts and first.attempts[-1].outcome is Outcome.FAULT:
             # Only a replica on this host can open the memory.
-            for each in self._reachable(but=first.attempts[-1].replica):
+            for each in self._reachable(but=first):
                 if ending.reason is not None:
                     (ending,) = (yield from self._send_to([each])).values()
         if ending.reason is not None:
             return [first]
-        if state.shared_memory_at is not None and state.shared_memory_at.route.address != ending.address:
+        if state.shared_memory_at is not None and state.shared_memory_at is not self._connection_of(ending):
             (ending,) = yield [registration]  # another call chose first
         if ending.reason is None:
-            state.add_region(self._membership.connection(ending.address), self._spec.subject, self._request)
+            state.add_region(self._connection_of(ending), self._spec.subject, self._request)
         return [ending]
 
     def unregister(self) -> Plan:
@@ -140,9 +139,15 @@ class _Operation:
             (ending,) = yield [Step(self._spec, self._request)]
         return ending
 
-    def _reachable(self, but: str, *, is_change: bool = True) -> list[Connection]:
-        reachable = _reachable(self._state, self._clock(), is_change=is_change)
-        return [each for each in reachable if each.route.address != but]
+    def _connection_of(self, ending: Ending) -> Connection:
+        """The lasting one to the replica that had the last word."""
+        if ending.reason is not None:
+            return self._membership.connection(ending.attempts[-1].replica)
+        return self._membership.parts[ending.priority].connection(ending.address)
+
+    def _reachable(self, but: Ending, *, is_change: bool = True) -> list[Connection]:
+        asked = self._connection_of(but)
+        return [each for each in _reachable(self._state, self._clock(), is_change=is_change) if each is not asked]
 
     def _send_to(self, connections: Iterable[Connection]) -> Steps[dict[Connection, Ending]]:
         listed = list(connections)
@@ -153,9 +158,9 @@ class _Operation:
 
     def _conclude(self, key: Key, first: Ending, endings: dict[Connection, Ending]) -> list[Ending]:
         """Replicas that were away get the change later. One that refused it fails the call."""
-        failures = _failures(endings)
+        failures, asked = _failures(endings), self._connection_of(first)
         for each in self._state.everyone():
-            if each.route.address == first.address or (each in endings and not _was_away(endings[each])):
+            if each is asked or (each in endings and not _was_away(endings[each])):
                 if key[0] is Operation.LOAD:  # an older load is void, but an older setting may still be needed
                     self._state.drop(each, key)
             elif not failures:
@@ -203,11 +208,14 @@ def _should_load(
 
 
 def _reachable(state: TritonState, now: float, *, is_change: bool) -> list[Connection]:
-    return [each for each in state.everyone(is_change=is_change) if each.breaker.state(now) != "out"]
+    """Nothing probes a standby that is dormant, so what is known of it may be long out of date."""
+    active, everyone = len(state.cluster.membership.active_parts), state.everyone(is_change=is_change)
+    return [each for each in everyone if each.route.priority >= active or each.breaker.state(now) != "out"]
 
 
 def _direct(kind: Kind, connection: Connection, subject: str = "", *, patience: float = 0.0) -> TritonSpec:
-    return TritonSpec(kind, address=connection.route.address, subject=subject, patience=patience)
+    route = connection.route
+    return TritonSpec(kind, address=route.address, priority=route.priority, subject=subject, patience=patience)
 
 
 def _was_away(ending: Ending) -> bool:

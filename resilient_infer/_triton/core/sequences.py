@@ -81,7 +81,7 @@ class SequenceCall(TritonCall):
     def _tied(self) -> list[Candidate]:
         membership, memory = self.cluster.membership, self._state.shared_memory_at
         if self._pin.address is not None and not self._step.start:
-            connections = [membership.connection(self._pin.address)]
+            connections = [membership.parts[self._pin.priority].connection(self._pin.address)]
         elif memory is not None and (
             self.spec.uses_shared_memory or (memory.route.address in membership.listed and not memory.breaker.cause)
         ):
@@ -94,12 +94,19 @@ class SequenceCall(TritonCall):
         self._order = {each.candidate(self.model): place for place, each in enumerate(connections)}
         return list(self._order)
 
+    @property
+    def _is_tied(self) -> bool:
+        return len(tied := self._tied()) == 1 and (
+            tied[0].connection is self._state.shared_memory_at
+            or (self._pin.address is not None and not self._step.start)
+        )
+
     def _affinity(self, candidate: Candidate) -> int | None:
         stream = self.spec.stream
         return -1 if stream is not None and candidate.connection.route == stream.route else self._order[candidate]
 
     def _send(self, candidate: Candidate, kind: AttemptKind, now: float) -> Attempt:
-        self._pin.sent_to(candidate.connection.route.address)
+        self._pin.sent_to(candidate.connection.route)
         if self._step.start:
             self._pin.confirm()
         self._predecessor = None if self._ahead is None else self._ahead.owner

@@ -74,7 +74,7 @@ class TritonState:
         """One connection to each server that can be told apart. A change must also reach the standbys that are idle."""
         membership = self.cluster.membership
         parts = membership.parts if is_change else membership.active_parts
-        return list(dict.fromkeys(membership.connection(address) for part in parts for address in part.addresses))
+        return list(dict.fromkeys(part.connection(address) for part in parts for address in part.addresses))
 
     def tick(self, now: float) -> list[Connection]:
         """Returns the connections for which `plans.restore` is to be run now."""

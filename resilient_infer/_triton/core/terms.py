@@ -62,6 +62,7 @@ class TritonSpec(CallSpec):
     operation: Operation | None = None
     subject: str = ""  # what an operation is about: a model, a region, or which settings
     address: str | None = None  # one try, at this endpoint
+    priority: int | None = None  # of the part that has the address, where that is known
     # With an address: for how long its plan waits for a stuck attempt, before it goes on without that endpoint.
     patience: float = 0.0
 

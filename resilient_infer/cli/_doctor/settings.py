@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,10 +24,14 @@ def document(settings: Settings, applied: Iterable[Redirect]) -> dict[str, Any]:
             model: {name: _setting(each) for name, each in table.items()} for model, table in settings.models.items()
         },
         "targets": [
-            {"old": each.old, "new": each.new, "source": each.source, "applied": each in applied}
+            {"old": _without_login(each.old), "new": each.new, "source": each.source, "applied": each in applied}
             for each in settings.targets
         ],
     }
+
+
+def _without_login(url: str) -> str:
+    return re.sub(r"[^/,]*@", "", url)
 
 
 def _setting(setting: Setting) -> dict[str, Any]:
