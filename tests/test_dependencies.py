@@ -17,6 +17,7 @@ DISTRIBUTIONS = {
     "grpc": "grpcio",
     "opentelemetry": "opentelemetry-api",
     "rapidjson": "python-rapidjson",
+    "tomllib": "tomli",  # on Python 3.10, which lacks it
     "yaml": "PyYAML",
 }
 

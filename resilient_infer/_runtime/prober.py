@@ -67,6 +67,8 @@ class Prober:
             _log.debug("%s: could not probe %s", self._label, probe.connection.route.address, exc_info=True)
         if result is not None and isinstance(result.reply, Reply) and descriptors.ran_out(result.reply):
             result = None
+            if not self._connections.transport.wire.pools_sockets:  # a channel would repeat the error as it backs off
+                self._connections.disconnect(probe.connection.route)
         self._report(probe, result)
 
     def _probe(self, probe: Probe, headers: Headers) -> ProbeResult:

@@ -40,7 +40,8 @@ def assert_same(got, sent):
 async def assert_no_other_task():
     """Ours must have ended already. gRPC's own end once it has confirmed a cancellation."""
     others = asyncio.all_tasks() - {asyncio.current_task()}
-    assert not [task for task in others if "resilient_infer/_" in repr(task.get_stack())]
+    ours = [task for task in others if "resilient_infer/_" in repr(task.get_stack())]
+    assert not ours, ours
     assert not others or not (await asyncio.wait(others, timeout=PATIENCE))[1]
 
 
