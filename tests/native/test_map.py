@@ -281,6 +281,8 @@ def test_ending_an_asyncio_job_cancels_what_is_in_flight_and_the_input(how):
         await asyncio.wait([task])
         assert task.cancelled() or (task.exception() and task.exception().reason) == reasons[how]
         await until(lambda: closed and fleet[0].cancellations == 2, "the server has seen the cancels")
+        if how == "break":  # Python closes a dropped generator in a task that nobody awaits
+            await until(lambda: len(asyncio.all_tasks()) == 1, "the generator is closed")
         if how != "close":  # whose connections close in tasks of their own
             await assert_no_other_task()
 

@@ -38,10 +38,10 @@ def assert_same(got, sent):
 
 
 async def assert_no_other_task():
-    """Ours must have ended already. gRPC's own end once it has confirmed a cancellation."""
+    """Ours must have ended already. gRPC's own end once it has confirmed a cancellation, and so may a probe."""
     others = asyncio.all_tasks() - {asyncio.current_task()}
     ours = [task for task in others if "resilient_infer/_" in repr(task.get_stack())]
-    assert not ours, ours
+    assert all("run_from_thread" in task.get_coro().__qualname__ for task in ours), ours
     assert not others or not (await asyncio.wait(others, timeout=PATIENCE))[1]
 
 
