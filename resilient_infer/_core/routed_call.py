@@ -302,6 +302,9 @@ class RoutedCall(Call):
             may_turn_up = any(each.hosted.was_seen and each.cause is not Cause.MISSING for each in allowed)
             if retries.met_unknown_model and not may_turn_up:
                 return self._fail(Reason.UNKNOWN_MODEL, now)
+        # The others may be back too, but this call is not about to try them.
+        if self._fails_fast([each for each in everyone if each.cause is None or each.cause.is_transient], now):
+            return self._fail(Reason.OUTAGE, now)
         return self._wait(allowed, awaited, now)
 
     def _line_key(self, everyone: Sequence[Candidate], allowed: list[Candidate]) -> Hashable:

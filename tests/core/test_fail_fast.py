@@ -68,13 +68,14 @@ def test_on_a_frozen_fleet_new_calls_fail_and_those_under_way_run_on(wire, shape
     assert not failed([job for job in jobs if job.sent or job.began > 17])
 
 
-def test_a_replica_that_lacks_the_model_is_no_reason_to_wait():
+@pytest.mark.parametrize(("mode", "longest"), [("missing", 1), ("dead workers", 2.5)])
+def test_a_replica_that_lacks_the_model_or_its_workers_is_no_reason_to_wait(mode, longest):
     world = World(2, policy=FAST)
-    world["b"].set("missing")
+    world["b"].set(mode)
     jobs = world.traffic(20, 10, timeout=5)
     world.at(2, world["a"].set, "down")
     world.assert_at_rest()
-    assert max(job.took for job in jobs) < 1
+    assert max(job.took for job in jobs) < longest
 
 
 def test_calls_that_are_not_idempotent_fail_fast_too():
