@@ -48,7 +48,8 @@ def reason(call):
 async def main():
     async with AsyncClient(target, "v2-http") as client:
         await client.infer("rows", ROW)
-        Client(grpc_target.split(",")[0]).infer("rows", ROW)  # so that gRPC has started
+        # gRPC aborts if it has to start with no descriptor, and it stops when its last channel is closed.
+        (keeps_grpc := Client(grpc_target.split(",")[0])).infer("rows", ROW)
         keep_free(spare)
         results = await asyncio.gather(*(client.infer("rows", ROW) for _ in range(1000)), return_exceptions=True)
         warnings = [str(each) for each in seen if isinstance(each, events.Waiting)]
