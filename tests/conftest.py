@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -55,3 +56,7 @@ def clients(request):
     """Makes clients of one kind, each with a blocking interface, and closes them."""
     with Clients(request.param) as made:
         yield made
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, which many tests ask for, would walk every test and module

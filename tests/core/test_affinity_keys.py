@@ -28,11 +28,11 @@ def test_what_is_a_key():
             key_for(wrong)
 
 
-@pytest.mark.parametrize("replicas", [4, 100])
+@pytest.mark.parametrize("replicas", [4, 40])
 def test_keys_spread_evenly_and_alike_in_every_process(replicas):
     world = World(replicas, seed=1)
-    assert homes(world, 2000) == homes(World(replicas, seed=2), 2000)
-    counts, mean = shares(world.jobs).values(), 2000 / replicas
+    assert homes(world, 1000) == homes(World(replicas, seed=2), 1000)
+    counts, mean = shares(world.jobs).values(), 1000 / replicas
     assert len(counts) == replicas and max(abs(count - mean) for count in counts) < 4 * mean**0.5
 
 

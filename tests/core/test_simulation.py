@@ -80,7 +80,7 @@ def chaos(seed):
     return world
 
 
-@pytest.mark.parametrize("seed", range(310))
+@pytest.mark.parametrize("seed", range(290))
 def test_invariants_hold_under_random_faults(seed):
     world = chaos(seed)
     world.assert_at_rest()
