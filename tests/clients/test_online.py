@@ -13,7 +13,7 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from resilient_infer import Client, Failover, InferenceError, Outcome, Policy, Prediction, Reason
-from resilient_infer._core import health_check
+from resilient_infer._core import health_check, probing
 from resilient_infer._core.affinity import _score
 from resilient_infer.openai import OpenAI
 from resilient_infer.testing import Fleet
@@ -103,7 +103,9 @@ def test_failover_in_the_drop_ins(clients, fleet):
 
 @pytest.mark.parametrize("protocol", V2)
 @pytest.mark.parametrize("form", ["{}", "lb://{}"])
-def test_failover_in_the_native_client_and_the_attempts_of_its_result(native, fleet, protocol, form):
+def test_failover_in_the_native_client_and_the_attempts_of_its_result(native, fleet, monkeypatch, protocol, form):
+    # This leaves no tokens for routine probes, one of which could find the crash before the call does.
+    monkeypatch.setattr(probing, "RESERVE", probing.BURST)
     first, second, _ = urls(fleet, http=protocol == "v2-http")
     client = native(Failover(form.format(first), form.format(second)), protocol, policy=Policy(hedging=False))
     assert [(each.replica, each.kind) for each in client.infer("echo", X).attempts] == [(first, "first")]
