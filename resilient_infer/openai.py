@@ -100,9 +100,8 @@ def _new_client(base_url: Any, policy: Policy | None, tls: Any, *, is_async: boo
         url = _url_for(destination, destination.target.label if is_one_host else _REPLICAS, "")
     else:
         target = f"{url.scheme}://{url.netloc.decode()}"
-    if (
-        url.host != _REPLICAS
-    ):  # as the SDK does, it follows the environment's proxies and trusts the system's authorities
+    if url.host != _REPLICAS:
+        # As the SDK does, it follows the environment's proxies and trusts the system's authorities.
         proxies = {} if urllib.request.proxy_bypass(url.netloc.decode()) else urllib.request.getproxies()
         if proxy := proxies.get(url.scheme) or proxies.get("all"):
             proxy = proxy if "://" in proxy else f"http://{proxy}"

@@ -186,9 +186,8 @@ class Prober:
         blocks = server is None or not server.answers_while_busy
         was_silent = connection.liveness.is_silent
         for each in (connection, *self._also_silent(connection, now)):
-            if not lateness.is_silence_explained(each, now, work_blocks_probes=blocks) or not (
-                each is connection or each.attempts
-            ):
+            was_asked = each is connection or bool(each.attempts)
+            if not (was_asked and lateness.is_silence_explained(each, now, work_blocks_probes=blocks)):
                 each.liveness.fell_silent(may_be_working=blocks or lateness.longest_upload(each) > PROBE_TIMEOUT)
                 why, generation = "it answers neither calls nor probes", self._outliers.generation
                 self._outliers.eject(each, None, Cause.SILENT, why, None, generation, now)

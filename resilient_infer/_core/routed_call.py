@@ -130,11 +130,11 @@ class RoutedCall(Call):
         if not membership.has_standbys or self._is_tied:
             return choices
         has_faulted = self._retries is not None and self._retries.fault is not None
-        while not (narrowed := membership.narrow(self.model, choices, has_faulted, now)) and membership.add_standby(
-            now
-        ):
+        while not (narrowed := membership.narrow(self.model, choices, has_faulted, now)):
+            if not membership.add_standby(now):
+                return choices
             choices = self._choices(now)
-        return narrowed or choices
+        return narrowed
 
     def _fails_fast(self, candidates: Sequence[Candidate], now: float) -> bool:
         cluster, after = self.cluster, self.policy.fail_fast_after

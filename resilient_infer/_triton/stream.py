@@ -85,9 +85,8 @@ class Stream:
 
     def submit(self, spec: TritonSpec, body: bytes, request_id: str, context: object) -> None:
         spec.stream, spec.has_own_timeout = self._pin, self._deadline < inf
-        encoded = Request(
-            spec, body, self._headers, inf if spec.has_own_timeout else None
-        )  # the stream keeps its own time
+        timeout = inf if spec.has_own_timeout else None  # the stream keeps its own time
+        encoded = Request(spec, body, self._headers, timeout)
         request = StreamRequest(self._session, encoded, request_id, context, self._place, self._sender)
         with self._lock:
             if self.has_ended:

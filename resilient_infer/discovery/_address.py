@@ -46,9 +46,14 @@ def split_scheme(item: str) -> tuple[str, str]:
     return (match[0][:-1].lower(), item[match.end() :]) if match else ("", item)
 
 
+def split_list(texts: Iterable[str]) -> list[str]:
+    """Splits at commas and line ends."""
+    return [item for text in texts for part in re.split(r"[,\r\n]", text) if (item := part.strip("\ufeff").strip())]
+
+
 def split_items(texts: Iterable[str]) -> list[str]:
-    """Splits at commas and line ends. It refuses passwords and queries, so errors may quote what it returns."""
-    items = [item for text in texts for part in re.split(r"[,\r\n]", text) if (item := part.strip("\ufeff").strip())]
+    """As `split_list`, but it refuses passwords and queries, so errors may quote what it returns."""
+    items = split_list(texts)
     for item in items:
         if split_scheme(item)[0] in _SOCKETS:
             continue

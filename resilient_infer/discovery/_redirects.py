@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._settings.terms import Redirect
-from ._address import DEFAULT_PORTS, Dialect, asks_for_tls, parse_location, split_scheme
+from ._address import DEFAULT_PORTS, Dialect, asks_for_tls, parse_location, split_list, split_scheme
 
 # These say how to reach a host, and do not make it another one.
 _OF_A_HOST = ("", "http", "https", "grpc", "grpcs", "dns", "ipv4", "ipv6")
@@ -76,7 +76,7 @@ def _items(texts: Sequence[str]) -> list[str]:
     """Refuses nothing, since a url that is to be replaced need not be a valid one."""
     if len(texts) == 1 and split_scheme(whole := texts[0].strip())[0] == "file":
         return [whole]
-    return [item for text in texts for part in re.split(r"[,\r\n]", text) if (item := part.strip("\ufeff").strip())]
+    return split_list(texts)
 
 
 def _place(items: Sequence[str], dialect: Dialect) -> _Place:
