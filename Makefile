@@ -9,7 +9,7 @@ TOGETHER := --numprocesses 3 --dist loadfile
 NOT_QUICK := triton or infrastructure or servers or install
 NOT_IN_COMPAT := $(NOT_QUICK) or once
 
-.PHONY: demo soak bench test quick lint compat compat-oldest compat-newest pins clean
+.PHONY: demo soak bench test quick lint docs compat compat-oldest compat-newest pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/resilient-infer demo
@@ -43,6 +43,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+# The manual as a site, in build/site. Any warning, such as a broken link, fails it.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
 # The quick suite, at both ends of the supported range of Python and of each dependency.
 compat: $(BIN)/uv
 	$(MAKE) --jobs 2 --output-sync compat-oldest compat-newest
@@ -58,7 +62,7 @@ pins: $(VENV)/.dev
 	$(WITH_UV) bash tests/servers/pins/refresh.sh $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache dist
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache dist build/site
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -16,7 +16,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FOR_DEVELOPERS = ("test", "dev")
+FOR_DEVELOPERS = ("test", "docs", "dev")
 
 
 def requirements():
