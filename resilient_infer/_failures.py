@@ -53,8 +53,8 @@ STOCK_GRPC_UNDECODABLE = Reply("INTERNAL", message="Exception deserializing resp
 _STOCK_HTTP_EMPTY = "client received an empty response from the server."
 
 
-def native_error(ending: Ending, *, is_grpc: bool) -> Exception:
-    """What the native client raises for a call that failed."""
+def native_error(ending: Ending, *, is_grpc: bool, advice: str = "") -> Exception:
+    """What the native client raises for a call that failed. `advice` is given unless the reply has its own."""
     reply = ending.reply
     if not isinstance(reply, Reply):
         message = _no_reply_message(ending)
@@ -63,7 +63,9 @@ def native_error(ending: Ending, *, is_grpc: bool) -> Exception:
         return native_decoding_error(reply.raised, ending)
     if reply.raised is not None:
         return reply.raised
-    return grpc_error(ending, reply) if is_grpc else _error(ending, error_text(reply), status_code(reply))
+    error = grpc_error(ending, reply) if is_grpc else _error(ending, error_text(reply), status_code(reply))
+    error._advise(reply.advice or advice, is_shown=True)
+    return error
 
 
 def native_decoding_error(problem: Malformed, ending: Ending) -> InferenceError:
@@ -135,7 +137,10 @@ def _stock_debug_details(reply: Reply) -> str | None:
 def _error(ending: Ending, message: str, status: str | None = None, debug: str | None = None) -> InferenceError:
     reason = _reason(ending)
     kind = SequenceLostError if reason is Reason.SEQUENCE_LOST else InferenceError
-    return kind(message, status, debug, reason=reason, attempts=ending.attempts)
+    error = kind(message, status, debug, reason=reason, attempts=ending.attempts)
+    if isinstance(ending.reply, Reply):
+        error._advise(ending.reply.advice, is_shown=False)
+    return error
 
 
 def _reason(ending: Ending) -> Reason:

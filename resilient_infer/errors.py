@@ -22,6 +22,8 @@ class InferenceError(InferenceServerException):
     """
 
     index: int | None = None
+    _advice = ""  # on the cause and its fix
+    _shows_advice = False  # in `str`, which for a drop-in must read as tritonclient's does
 
     def __init__(
         self,
@@ -41,7 +43,14 @@ class InferenceError(InferenceServerException):
 
     def __str__(self) -> str:
         text: str = InferenceServerException.__str__(self)
+        text = f"{text.rstrip('. ')}. {self._advice}." if self._shows_advice else text
         return text if self.index is None else f"{text} (the request at index {self.index})"
+
+    def _advise(self, advice: str, *, is_shown: bool) -> None:
+        if advice:
+            self._advice, self._shows_advice = advice, is_shown
+            if hasattr(self, "__notes__") or not is_shown:
+                self.__notes__ = [self.account()]
 
     def account(self) -> str:
         """Why the call was given up, and what was tried, in a few lines. Tracebacks show it from Python 3.11."""
@@ -50,9 +59,9 @@ class InferenceError(InferenceServerException):
         if len(lines) > 2 * _LINES_AT_EACH_END + 1:
             left_out = sum(map(len, runs[_LINES_AT_EACH_END:-_LINES_AT_EACH_END]))
             lines[_LINES_AT_EACH_END:-_LINES_AT_EACH_END] = [f"... {left_out} more ..."]
-        return "\n  ".join(
-            [f"resilient_infer gave up{'' if lines else ' with no attempt'}: {self.reason.value}", *lines]
-        )
+        heading = f"resilient_infer gave up{'' if lines else ' with no attempt'}: {self.reason.value}"
+        advice = [f"{self._advice}."] if self._advice and not self._shows_advice else []
+        return "\n  ".join([heading, *lines, *advice])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (None,), self.__dict__

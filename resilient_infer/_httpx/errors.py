@@ -34,7 +34,7 @@ def error_for(
     if reply is None:
         message = str(native_error(ending, is_grpc=False))
     else:
-        message = str(raised) if raised else openai_words(reply) or error_text(reply)
+        message = str(raised) if raised else openai_words(reply) or reply.advice or error_text(reply)
     if last_error is not None and last_error is not reply and (words := openai_words(last_error)):
         message += f". Before that, a server had said: {words}"
     if delivered is not None and delivered.chunks:

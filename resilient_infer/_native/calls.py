@@ -16,13 +16,14 @@ from .._conditions import Condition
 from .._core.affinity import Affinity, key_for
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._failures import native_decoding_error, native_error
+from .._protocols.http_status import error_text
 from .._records import Reason
 from .._runtime.body import Body
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
-from .._transport.base import host_in
+from .._transport.base import Headers, Reply, host_in
 from .._triton.core.terms import SequenceStep, TritonSpec
-from . import headers
+from . import advice, headers
 from .codec import Ask, Codec, Encoded, no_web_page
 from .headers import GivenHeaders
 from .outputs import Outputs
@@ -31,6 +32,7 @@ from .prediction import Prediction
 from .results import Result
 
 T = TypeVar("T")
+Query = Mapping[str, str | int | float | bool | Sequence[str | int | float | bool]]
 
 _VERSION = re.compile(r"(\w[\w.+-]*)?")
 # The client sets these parameters itself. A sequence that a caller named through them would not stay on its replica.
@@ -61,13 +63,14 @@ class Inference:
     input_parameters: Mapping[str, Mapping[str, Any]] | None = None
     request_id: str = ""
     affinity: Affinity = None
+    query_params: Query | None = None
 
 
 @dataclass(slots=True)
 class Prepared(Generic[T]):
     request: Request
     encoded: Encoded[T]
-    is_grpc: bool
+    calls: Calls
 
     def conclude(self, ending: Ending) -> T:
         if ending.reason is not None:
@@ -88,7 +91,12 @@ class Prepared(Generic[T]):
         return Body(self.encoded.new_reader, condition)
 
     def error(self, ending: Ending) -> Exception:
-        return native_error(ending, is_grpc=self.is_grpc)
+        codec, reply, words = self.calls.codec, ending.reply, ""
+        if isinstance(reply, Reply) and ending.reason is not Reason.UNKNOWN_MODEL:
+            words = advice.on_datatype(error_text(reply)) or advice.advise(
+                codec.name, codec.base_path, self.encoded.message, reply
+            )
+        return native_error(ending, is_grpc=self.calls.is_grpc, advice=words)
 
 
 class Readiness(Prepared[bool]):
@@ -97,47 +105,58 @@ class Readiness(Prepared[bool]):
 
 
 class Calls:
-    def __init__(self, session: Session, codec: Codec, given: GivenHeaders) -> None:
-        self.session, self._codec = session, codec
-        self._headers = headers.source(given)
-        self._is_grpc = codec.name.endswith("grpc")
+    def __init__(self, session: Session, codec: Codec, given: GivenHeaders, *, is_async: bool) -> None:
+        self.session, self.codec = session, codec
+        self._source = partial(headers.source, may_await=is_async)
+        self._headers = self._source(given)
+        self.is_grpc = codec.name.endswith("grpc")
 
     def infer(self, model: str, inputs: Any, options: Options, inference: Inference) -> Prepared[Outputs]:
-        return self._run_model(Kind.INFER, self._codec.infer, model, inputs, options, inference)
+        return self._run_model(Kind.INFER, self.codec.infer, model, inputs, options, inference)
 
     def predict(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Prediction]:
-        return self._run_model(Kind.INFER, self._codec.predict, model, payload, options, inference)
+        return self._run_model(Kind.INFER, self.codec.predict, model, payload, options, inference)
+
+    def explain(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Prediction]:
+        """An explanation takes many times as long as a prediction, so it is not timed with them, nor hedged."""
+        return self._run_model(Kind.STREAM, self.codec.explain, model, payload, options, inference)
 
     def stream(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Any]:
-        return self._run_model(Kind.STREAM, self._codec.stream, model, payload, options, inference)
+        return self._run_model(Kind.STREAM, self.codec.stream, model, payload, options, inference)
 
     def for_each(self, model: str, options: Options, inference: Inference) -> Callable[[Any], Prepared[Any]]:
         """What prepares each request of a `map`. The arguments that they share are checked now."""
         _, ask = self._ask(Kind.INFER, model, None, options, inference)
-        headers.source(options.headers)
-        if not self._codec.has_infer:
-            self._codec.refuse_tensor_options(ask, "map")
+        self._source(options.headers)
+        if not self.codec.has_infer:
+            self.codec.refuse_tensor_options(ask, "map")
             if ask.request_id:
-                self._codec.lacks("request_id=", "put it in the payload or a header")
+                self.codec.lacks("request_id=", "put it in the payload or a header")
         # As checked, since the caller's own may be iterators, or change while the job runs.
         checked = replace(
-            inference, outputs=ask.outputs, parameters=ask.parameters, input_parameters=ask.input_parameters
+            inference,
+            outputs=ask.outputs,
+            parameters=ask.parameters,
+            input_parameters=ask.input_parameters,
+            query_params=ask.query or None,
         )
-        return partial(self.infer if self._codec.has_infer else self.predict, model, options=options, inference=checked)
+        return partial(self.infer if self.codec.has_infer else self.predict, model, options=options, inference=checked)
 
     def is_ready(self, model: str | None, options: Options) -> Readiness:
-        spec, protocol = self._spec(Kind.CHECK, model, options), self.session.runtime.protocol
-        self._codec.check_readiness(spec.model)
+        spec, protocol = self.spec(Kind.CHECK, model, options), self.session.runtime.protocol
+        self.codec.check_readiness(spec.model)
         spec.heeds_failures = True
         question = Question.MODEL_READY if spec.model else Question.SERVER_READY
         message = protocol.question(question, spec.model, spec.version)
         encoded = Encoded(message, lambda reply: bool(protocol.answer(question, no_web_page(reply))))
-        return Readiness(self._request(spec, encoded, options), encoded, self._is_grpc)
+        return Readiness(self._request(spec, encoded, options), encoded, self)
 
     def metadata(self, model: str | None, options: Options) -> Prepared[dict[str, Any]]:
-        spec = self._spec(Kind.QUERY, model, options)
-        encoded = self._codec.metadata(spec.model, spec.version)
-        return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
+        spec = self.spec(Kind.QUERY, model, options)
+        return self.prepare(spec, self.codec.metadata(spec.model, spec.version), options)
+
+    def prepare(self, spec: CallSpec, encoded: Encoded[T], options: Options) -> Prepared[T]:
+        return Prepared(self._request(spec, encoded, options), encoded, self)
 
     def _run_model(
         self,
@@ -151,30 +170,33 @@ class Calls:
         spec, ask = self._ask(kind, model, payload, options, inference)
         encoded = encode(ask)
         spec.size = len(encoded.message.body)
-        return Prepared(self._request(spec, encoded, options), encoded, self._is_grpc)
+        return self.prepare(spec, encoded, options)
 
     def _ask(
         self, kind: Kind, model: str, payload: Any, options: Options, inference: Inference
     ) -> tuple[CallSpec, Ask]:
-        spec = self._spec(kind, "" if model is None else model, options)
+        spec = self.spec(kind, "" if model is None else model, options)
         if inference.idempotent is not None and not isinstance(inference.idempotent, bool):
             raise TypeError(f"idempotent must be True, False or None, not {inference.idempotent!r}")
         if not isinstance(inference.request_id, str):
             raise TypeError(f"request_id must be a string, not {inference.request_id!r}")
-        spec.idempotent, step = inference.idempotent, _step(inference, self._codec)
+        spec.idempotent, step = inference.idempotent, _step(inference, self.codec)
         if inference.affinity is not None:
             spec.affinity = key_for(inference.affinity)
         if step is not None:
             spec = replace(TritonSpec.of(spec), sequence=step)
         outputs = () if inference.outputs is None else _outputs(inference.outputs)
-        parameters = {} if inference.parameters is None else _parameters(inference.parameters)
+        parameters = {} if inference.parameters is None else checked_parameters(inference.parameters)
         of_inputs = {} if inference.input_parameters is None else _of_inputs(inference.input_parameters)
-        return spec, Ask(model, spec.version, payload, step, outputs, parameters, of_inputs, inference.request_id)
+        query = {} if inference.query_params is None else _query(inference.query_params, self.codec)
+        return spec, Ask(
+            model, spec.version, payload, step, outputs, parameters, of_inputs, inference.request_id, query
+        )
 
-    def _spec(self, kind: Kind, model: str | None, options: Options) -> CallSpec:
+    def spec(self, kind: Kind, model: str | None, options: Options) -> CallSpec:
         if model is not None and not isinstance(model, str):
             raise TypeError(f"model must be a name, not a {type(model).__name__}")
-        if model == "" or (model and not self._is_grpc and ("/" in model or model in (".", ".."))):
+        if model == "" or (model and not self.is_grpc and ("/" in model or model in (".", ".."))):
             raise ValueError(f"{model!r} cannot be the name of a model")
         if (version := options.version) is None:
             return CallSpec(kind, model or "")
@@ -191,18 +213,27 @@ class Calls:
         own, defaults = self._headers, encoded.headers
         if own is tuple and options.headers is None:  # neither the client nor the call has headers
             return Request(spec, encoded.message, partial(tuple, defaults) if defaults else tuple, timeout)
-        given = headers.source(options.headers)
+        given = self._source(options.headers)
 
-        def for_attempt() -> Any:
-            chosen = headers.merge(own(), given())
+        def combined(*layers: Headers) -> Headers:
+            chosen = headers.merge(*layers)
             for name, _ in chosen:
                 if name in SEQUENCE_HEADERS:
                     raise ValueError(f"pass {SEQUENCE_HEADERS[name]}= in place of the header {name}")
             return headers.merge(defaults, chosen) if chosen else defaults
 
-        request = Request(spec, encoded.message, for_attempt, timeout)
-        if not self._is_grpc:
-            first, request.headers = headers.peek(for_attempt)
+        request = Request(spec, encoded.message, lambda: combined(own(), given()), timeout)
+        if isinstance(own, headers.Awaited) or isinstance(given, headers.Awaited):
+            # Kept for this call alone, since a token may be that of the user whose request it serves.
+            latest = [combined(*(each() for each in (own, given) if not isinstance(each, headers.Awaited)))]
+
+            async def refresh() -> None:
+                latest[0] = combined(await headers.fetch(own), await headers.fetch(given))
+
+            request.headers, request.refresh = lambda: latest[0], refresh
+            request.host = None if self.is_grpc else host_in(latest[0])
+        elif not self.is_grpc:
+            first, request.headers = headers.peek(request.headers)
             request.host = host_in(first)
         if own is not tuple:
             self.session.runtime_for(request.host).probe_headers = own
@@ -230,6 +261,23 @@ def _step(inference: Inference, codec: Codec) -> SequenceStep | None:
     return SequenceStep(codec.sequence_id(given), bool(inference.sequence_start), bool(inference.sequence_end))
 
 
+def _query(given: object, codec: Codec) -> dict[str, Any]:
+    """As in requests, a name whose value is None is left out."""
+    if codec.name.endswith("grpc"):
+        codec.lacks("query_params=", "use parameters= or headers=")
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"query_params must map names to values, not be this {type(given).__name__}")
+    query = {
+        name: list(each) if isinstance(each, list | tuple) else [each]
+        for name, each in given.items()
+        if each is not None
+    }
+    for name, values in query.items():
+        if not all(isinstance(each, str | int | float | np.number) for each in values):
+            raise TypeError(f"the query parameter {name!r} must be text, a number or a bool, or a list of those")
+    return query
+
+
 def _outputs(given: Any) -> tuple[str, ...]:
     names = (None,) if isinstance(given, str) or not hasattr(given, "__iter__") else tuple(given)
     if not all(isinstance(name, str) for name in names):
@@ -240,10 +288,12 @@ def _outputs(given: Any) -> tuple[str, ...]:
 def _of_inputs(given: object) -> dict[str, dict[str, Any]]:
     if not isinstance(given, Mapping):
         raise TypeError(f"input_parameters must map inputs to their parameters, not be a {type(given).__name__}")
-    return {name: _parameters(each, f"input_parameters[{name!r}]", _OURS_OF_AN_INPUT) for name, each in given.items()}
+    return {
+        name: checked_parameters(each, f"input_parameters[{name!r}]", _OURS_OF_AN_INPUT) for name, each in given.items()
+    }
 
 
-def _parameters(given: object, argument: str = "parameters", ours: Sequence[str] = _OURS) -> dict[str, Any]:
+def checked_parameters(given: object, argument: str = "parameters", ours: Sequence[str] = _OURS) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):

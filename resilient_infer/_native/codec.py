@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, TypeVar
 
+import httpx
 import numpy as np
 
 from .._codec.errors import Malformed
@@ -15,6 +16,7 @@ from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.http_terms import is_web_page
 from .._triton.core.terms import SequenceStep
+from . import files
 from .content_types import CONTENT_TYPE, PANDAS
 from .inputs import is_frame, to_tensors
 from .outputs import Outputs
@@ -23,6 +25,7 @@ from .prediction import Prediction
 T = TypeVar("T")
 
 JSON = (("content-type", "application/json"),)
+_ON_TORCHSERVE = "a client with 'torchserve-management' on TorchServe's port 8081"
 
 
 @dataclass(slots=True)
@@ -37,6 +40,7 @@ class Ask:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     input_parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     request_id: str = ""
+    query: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def v2_inputs(self) -> list[Tensor]:
         inputs = to_tensors(self.payload)
@@ -65,14 +69,17 @@ class Codec:
 
     has_infer = False
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, base_path: str = "") -> None:
+        self.name, self.base_path = name, base_path
 
     def infer(self, ask: Ask) -> Encoded[Outputs]:
         self.lacks("infer", "use predict")
 
     def predict(self, ask: Ask) -> Encoded[Prediction]:
         self.lacks("predict", "use infer")
+
+    def explain(self, ask: Ask) -> Encoded[Prediction]:
+        self.lacks("explain", "only 'kserve-v1' and 'torchserve-http' have")
 
     def stream(self, ask: Ask) -> Encoded[Any]:
         self.lacks("stream", "use predict")
@@ -85,7 +92,24 @@ class Codec:
         """Raises if the protocol cannot say whether this model, or with no name the server, is ready."""
 
     def metadata(self, model: str, version: str) -> Encoded[dict[str, Any]]:
-        self.lacks("metadata", "only 'v2-grpc' and 'v2-http' have")
+        self.lacks("metadata", f"use 'v2-grpc' or 'v2-http', or {_ON_TORCHSERVE}")
+
+    def model_config(self, model: str, version: str) -> Encoded[dict[str, Any]]:
+        self.lacks("model_config", f"use 'v2-grpc' or 'v2-http' on Triton, or {_ON_TORCHSERVE}")
+
+    # Only TorchServe's inference protocols lack the next three.
+
+    def list_models(self) -> Encoded[list[str]]:
+        self.lacks("list_models", f"use {_ON_TORCHSERVE}")
+
+    def load_model(self, model: str, parameters: Mapping[str, Any]) -> Encoded[None]:
+        self.lacks("load_model", f"use {_ON_TORCHSERVE}")
+
+    def unload_model(self, model: str, version: str) -> Encoded[None]:
+        self.lacks("unload_model", f"use {_ON_TORCHSERVE}")
+
+    def scale_workers(self, model: str, version: str, least: int, most: int) -> Encoded[None]:
+        self.lacks("scale_workers", f"use {_ON_TORCHSERVE}")
 
     def lacks(self, what: str, advice: str) -> NoReturn:
         raise NotImplementedError(f"the protocol {self.name!r} has no {what}; {advice}")
@@ -96,10 +120,16 @@ class Codec:
 
 
 def to_bytes(payload: Any) -> bytes:
-    """Bytes and text as they are, and anything else as JSON."""
+    """Bytes, text and a file's content as they are, and anything else as JSON."""
+    if files.is_file(payload):
+        payload = files.read(payload)
     if isinstance(payload, bytes | bytearray | memoryview):
         return bytes(payload)
     return payload.encode() if isinstance(payload, str) else to_json(payload)
+
+
+def with_query(path: str, query: Mapping[str, Any]) -> str:
+    return f"{path}?{httpx.QueryParams(query)}" if query else path
 
 
 def to_json(document: Any) -> bytes:
@@ -114,7 +144,8 @@ def _plain(value: Any) -> Any:
             raise TypeError(f"a {value.dtype} cannot be sent as JSON")
         if not isinstance(plain := value.tolist(), np.generic):
             return plain
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+    advice = "; a file can be the whole payload or, on TorchServe, one of its fields" * files.is_file(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON{advice}")
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain)

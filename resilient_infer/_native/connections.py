@@ -40,6 +40,9 @@ class NativeTransport:
     def connect_async(self, route: Route) -> _AsyncConnection:
         return _AsyncConnection(self, route.address, self.inner.connect_async(route))
 
+    def is_direct(self, route: Route) -> bool:
+        return self.inner.is_direct(route)
+
     def unreachable(self, message: str) -> Reply:
         return self.inner.unreachable(message)
 

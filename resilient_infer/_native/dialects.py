@@ -37,6 +37,7 @@ class Dialect:
     lacks_bfloat16: bool = False
     # KServe fills the `data` of an input from a binary tensor, decoding its strings, but never from raw contents.
     reads_inputs_as_lists: bool = False
+    has_own_repository: bool = False  # KServe's messages for listing and loading models are not Triton's
     has_content_types: bool = False  # for single inputs, and in a model's settings
 
     def check_datatypes(self, inputs: Iterable[Tensor]) -> None:
@@ -78,7 +79,9 @@ def dialect_of(metadata: dict[str, Any]) -> Dialect:
     if name == "kserve":  # it has the extension, and does not list it
         release = re.match(r"(\d+)\.(\d+)", version)
         is_recent = release is not None and (int(release[1]), int(release[2])) >= FIRST_KSERVE_WITH_BINARY
-        return replace(in_python, takes_binary=is_listed or is_recent, reads_inputs_as_lists=True)
+        return replace(
+            in_python, takes_binary=is_listed or is_recent, reads_inputs_as_lists=True, has_own_repository=True
+        )
     if name == "mlserver":
         return replace(in_python, reads_null_as_nan=True, has_content_types=True)
     if name == "torchserve":

@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._transport.base import FRESH_FOR, Headers
 from .._transport.http_terms import header_value
 
-GivenHeaders: TypeAlias = Mapping[str, str | bytes] | Callable[[], Mapping[str, str | bytes]] | None
+GivenHeaders: TypeAlias = (
+    Mapping[str, str | bytes] | Callable[[], Mapping[str, str | bytes] | Awaitable[Mapping[str, str | bytes]]] | None
+)
 
 
-def source(given: GivenHeaders) -> Callable[[], Headers]:
+class Awaited:
+    """An async function that gives headers. Probes run on threads, so they get what it gave last."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+        self._latest: Headers = ()
+
+    def __call__(self) -> Headers:
+        return self._latest
+
+    async def fetch(self) -> Headers:
+        self._latest = checked(await self._function())
+        return self._latest
+
+
+async def fetch(given: Callable[[], Headers]) -> Headers:
+    return await given.fetch() if isinstance(given, Awaited) else given()
+
+
+def source(given: GivenHeaders, *, may_await: bool) -> Callable[[], Headers]:
     """A mapping is checked and copied now. A function is called each time, so that its tokens can rotate."""
     if given is None:
         return tuple
+    if callable(given) and any(map(inspect.iscoroutinefunction, (given, type(given).__call__))):
+        if not may_await:
+            raise TypeError("headers is an async function, which only AsyncClient can await")
+        return Awaited(given)
     if callable(given):
         return lambda: checked(given())
     fixed = checked(given)
@@ -30,6 +56,9 @@ def peek(for_attempt: Callable[[], Headers]) -> tuple[Headers, Callable[[], Head
 
 def checked(headers: object) -> Headers:
     """Errors never show a value, which may be a secret."""
+    if inspect.iscoroutine(headers):
+        headers.close()
+        raise TypeError("the function for headers returned a coroutine; write it with `async def`, and use AsyncClient")
     if not isinstance(headers, Mapping):
         raise TypeError(f"headers must be a mapping or a function that returns one, not a {type(headers).__name__}")
     for name, value in headers.items():

@@ -9,13 +9,15 @@ from urllib.parse import quote
 import httpx
 
 from .._protocols.messages import TORCHSERVE_SERVICE, PredictionResponse, PredictionsRequest
-from .._protocols.torchserve_api import prediction_path
+from .._protocols.torchserve_api import versioned_path
 from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import HttpMessage
-from .codec import JSON, Ask, Codec, Encoded, json_prediction, to_bytes
+from . import files
+from .codec import JSON, Ask, Codec, Encoded, json_prediction, to_bytes, with_query
 from .prediction import Prediction
+from .repository import KServeV1Repository
 from .v2_grpc_messages import parse
 
 # TorchServe's headers for sequences, and the argument that sets each.
@@ -24,12 +26,19 @@ SEQUENCE_HEADERS = {f"ts_request_{name}": name for name in ("sequence_id", "sequ
 _BYTES = (bytes, bytearray, memoryview)
 
 
-class KServeV1Codec(Codec):
+class KServeV1Codec(KServeV1Repository):
     def predict(self, ask: Ask) -> Encoded[Prediction]:
+        return self._encode(ask, "predict")
+
+    def explain(self, ask: Ask) -> Encoded[Prediction]:
+        return self._encode(ask, "explain")
+
+    def _encode(self, ask: Ask, action: str) -> Encoded[Prediction]:
         if ask.sequence is not None:
             self.lacks("sequences", "Triton and TorchServe have")
         path = f"v1/models/{quote(ask.model)}" + (f"/versions/{quote(ask.version)}" if ask.version else "")
-        return Encoded(HttpMessage("POST", f"{path}:predict", to_bytes(ask.payload)), json_prediction, JSON)
+        message = HttpMessage("POST", with_query(f"{path}:{action}", ask.query), to_bytes(ask.payload))
+        return Encoded(message, json_prediction, JSON)
 
 
 class TorchServeHttpCodec(Codec):
@@ -42,14 +51,19 @@ class TorchServeHttpCodec(Codec):
         message, headers = self._encode(ask)
         return Encoded(message, _whole_body, headers)
 
+    def explain(self, ask: Ask) -> Encoded[Prediction]:
+        message, headers = self._encode(ask, "explanations")
+        return Encoded(message, _whole_body, headers)
+
     def stream(self, ask: Ask) -> Encoded[Prediction]:
         self.refuse_tensor_options(ask)
         message, headers = self._encode(ask)
         return Encoded(message, Prediction, headers, _AsTheyCome)
 
-    def _encode(self, ask: Ask) -> tuple[HttpMessage, Headers]:
-        if (files := _named_inputs(ask.payload)) is not None:
-            form = httpx.Request("POST", "/", files=files)
+    def _encode(self, ask: Ask, route: str = "predictions") -> tuple[HttpMessage, Headers]:
+        if (inputs := _named_inputs(ask.payload)) is not None:
+            parts = {name: _part(ask.payload[name], content) for name, content in inputs.items()}
+            form = httpx.Request("POST", "/", files=parts)
             body, content_type = form.read(), form.headers["content-type"]
         else:
             body, content_type = to_bytes(ask.payload), _content_type(ask.payload)
@@ -57,7 +71,7 @@ class TorchServeHttpCodec(Codec):
         if (step := ask.sequence) is not None:
             values = str(step.id), "true" * step.start, "true" * step.end
             headers += [(name, value) for name, value in zip(SEQUENCE_HEADERS, values, strict=True) if value]
-        return HttpMessage("POST", prediction_path(ask.model, ask.version), body), headers
+        return HttpMessage("POST", with_query(versioned_path(route, ask.model, ask.version), ask.query), body), headers
 
 
 class TorchServeGrpcCodec(Codec):
@@ -91,13 +105,23 @@ class _AsTheyCome(Reader):
 
 
 def _named_inputs(payload: Any) -> dict[str, bytes] | None:
-    if isinstance(payload, Mapping) and payload and all(isinstance(each, _BYTES) for each in payload.values()):
-        return {name: bytes(value) for name, value in payload.items()}
+    """A mapping that JSON could not carry is a form. Its values are each sent as a whole payload would be."""
+    if isinstance(payload, Mapping) and any(map(_is_binary, payload.values())):
+        return {name: to_bytes(value) for name, value in payload.items()}
     return None
 
 
+def _is_binary(value: object) -> bool:
+    return isinstance(value, _BYTES) or files.is_file(value)
+
+
+def _part(given: object, content: bytes) -> tuple[str | None, bytes, str | None]:
+    """The file name, content and type of one part of a form. A text field has neither name nor type."""
+    return (files.name_of(given), content, _content_type(given)) if _is_binary(given) else (None, content, None)
+
+
 def _content_type(payload: Any) -> str:
-    if isinstance(payload, _BYTES):
+    if _is_binary(payload):
         return "application/octet-stream"
     return "text/plain; charset=utf-8" if isinstance(payload, str) else "application/json"
 

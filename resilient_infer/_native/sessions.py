@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
+from .._protocols import torchserve_management
 from .._protocols.native import PROTOCOLS
 from .._runtime.opening import open_grpc, open_target
 from .._runtime.session import Session
@@ -23,8 +24,10 @@ from ..policy import Policy
 from .codec import Codec
 from .connections import Keys, NativeTransport
 from .http_options import HttpOptions
+from .pasted import without_route
 from .payloads import KServeV1Codec, TorchServeGrpcCodec, TorchServeHttpCodec
 from .tls import Tls
+from .torchserve_management import TorchServeManagementCodec
 from .v2_grpc import V2GrpcCodec
 from .v2_http import V2HttpCodec
 
@@ -48,6 +51,7 @@ FAMILIES = {
     # A cancel that arrives with the reply makes TorchServe restart the worker.
     "torchserve-grpc": Family(TorchServeGrpcCodec, wire={"cancel_stops_work": False, "cancel_harms_server": True}),
     "torchserve-http": Family(TorchServeHttpCodec, "ping", {"awaits_late_replies": True}),
+    "torchserve-management": Family(TorchServeManagementCodec, torchserve_management.PING_PATH),
 }
 
 
@@ -65,7 +69,7 @@ def open_session(
     if not (keys is None or isinstance(keys, Mapping) or callable(keys)):
         raise TypeError("replica_keys must be a mapping or a function from an address to its key")
     family = FAMILIES[protocol]
-    destination = parse_url(url, http=family.ping_path is not None, tls=bool(tls))
+    destination = parse_url(without_route(url, protocol), http=family.ping_path is not None, tls=bool(tls))
     security = security_for(destination, tls)
     if family.ping_path is None:
         if over_http != HttpOptions():
@@ -79,7 +83,7 @@ def open_session(
         )
     wire = replace(transport.wire, **family.wire)
     session = Session(target, NativeTransport(transport, wire, keys), PROTOCOLS[protocol](), policy)
-    return session, family.codec(protocol)
+    return session, family.codec(protocol, destination.base_path)
 
 
 def security_for(destination: Destination, tls: Security) -> Security | None:

@@ -18,8 +18,9 @@ from .._runtime.body import Reader, Subrequest
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import v2_grpc_messages
-from .codec import Ask, Codec, Encoded
+from .codec import Ask, Encoded
 from .outputs import Outputs, collect
+from .repository import GrpcRepository
 from .results import Details
 from .v2_grpc_messages import parameter_values, parse
 from .v2_grpc_request import InferRequest
@@ -27,7 +28,7 @@ from .v2_grpc_request import InferRequest
 _responses = ResponseReader(partial(parse, messages.ModelInferResponse))
 
 
-class V2GrpcCodec(Codec):
+class V2GrpcCodec(GrpcRepository):
     has_infer = True
 
     def infer(self, ask: Ask) -> Encoded[Outputs]:

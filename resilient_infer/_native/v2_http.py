@@ -17,11 +17,12 @@ from .._protocols.base import header
 from .._protocols.v2 import model_path
 from .._transport.base import Reply
 from .._transport.http_terms import JSON_LENGTH, HttpMessage
-from .codec import JSON, Ask, Codec, Encoded, json_object, no_web_page, to_bytes, to_json
+from .codec import JSON, Ask, Encoded, json_object, no_web_page, to_bytes, to_json, with_query
 from .dialects import Choice, Dialect, Step
 from .events import Events
 from .outputs import Outputs, collect
 from .prediction import Prediction, generated
+from .repository import HttpRepository
 from .results import details_in
 
 # The JSON before binary tensors is mostly the same from one reply to the next, so that of recent ones is kept.
@@ -31,7 +32,7 @@ _inference_path = lru_cache(1024)(partial(model_path, action="infer"))
 _NONE: Mapping[str, Any] = {}
 
 
-class V2HttpCodec(Codec):
+class V2HttpCodec(HttpRepository):
     has_infer = True
 
     def infer(self, ask: Ask) -> Encoded[Outputs]:
@@ -47,7 +48,9 @@ class V2HttpCodec(Codec):
     def _generate(self, ask: Ask, action: str) -> HttpMessage:
         if ask.sequence is not None:
             self.lacks(f"sequences on {action}", "use infer, or stream over 'v2-grpc'")
-        return HttpMessage("POST", model_path(ask.model, ask.version, action), to_bytes(ask.payload))
+        return HttpMessage(
+            "POST", with_query(model_path(ask.model, ask.version, action), ask.query), to_bytes(ask.payload)
+        )
 
     def metadata(self, model: str, version: str) -> Encoded[dict[str, Any]]:
         path = model_path(model, version, "").removesuffix("/") if model else "v2"
@@ -68,7 +71,9 @@ class _Inference(HttpMessage, Choice):
         else:
             head = _plain_document(described, ask.outputs, wants_binary=True)
         parts = [head, *[each.raw for each in inputs]]
-        super().__init__("POST", _inference_path(ask.model, ask.version), body := b"".join(parts))
+        super().__init__(
+            "POST", with_query(_inference_path(ask.model, ask.version), ask.query), body := b"".join(parts)
+        )
         self._headers = (("content-type", "application/octet-stream"), (JSON_LENGTH, str(len(head))))
         self.inference_headers = self._headers
         self._inputs = tensors.viewed_in(body, inputs, islice(accumulate(map(len, parts)), 1, None))

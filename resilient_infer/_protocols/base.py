@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from .._core.terms import CallSpec, ProbeResult, Progress, Question, Scope, Verdict
@@ -44,7 +44,31 @@ REJECTED = Verdict(Outcome.CALLER_ERROR)
 MODEL = r"(?P<model>.*?)"
 
 
+class Change:
+    """A message that changes a server, which may have no need of that."""
+
+    needless: tuple[str, ...] = ()  # the statuses by which it says so; they must not keep the change from the others
+
+
+@dataclass(slots=True)
+class Replies(Reply):
+    """Those of several replicas to one request."""
+
+    each: Sequence[Reply] = ()
+
+
+def replies_in(reply: Reply) -> Sequence[Reply]:
+    return reply.each if isinstance(reply, Replies) else (reply,)
+
+
 class ServerProtocol(Protocol):
+    is_grpc: bool
+    lists_models: bool
+    on_other_wire: str  # what its user can do about a port that speaks HTTP in place of gRPC, or the reverse
+
+    def list_models(self, ask: Callable[[Any], Reply]) -> list[str] | None:
+        """Those that one server has loaded. None if it does not say."""
+
     def classify(self, spec: CallSpec, message: Any, reply: Reply) -> Verdict: ...
 
     def probe(self, ask: Callable[[Any], Reply], model: tuple[str, str] | None, identify: bool) -> ProbeResult:

@@ -12,7 +12,7 @@ from .._records import Outcome
 from .._transport.base import Reply, Source
 from .._triton.core.terms import TritonSpec, UnknownRegion
 from . import grpc_status, http_status, kserve, mlserver, modelmesh, torchserve, triton
-from .base import ANY_STATUS, FAULT, LOST, REJECTED, SUCCESS, doubted, header, proven
+from .base import ANY_STATUS, FAULT, LOST, REJECTED, SUCCESS, Change, Replies, doubted, header, proven
 
 Ask = Callable[[Any], Reply]
 
@@ -25,6 +25,9 @@ _TABLES = (torchserve.classify, triton.classify, kserve.classify, mlserver.class
 
 
 class Family(ABC):
+    is_grpc = lists_models = False
+    on_other_wire = ""
+
     @abstractmethod
     def question(self, question: Question, model: str, version: str = "") -> Any: ...
 
@@ -46,6 +49,8 @@ class Family(ABC):
     def classify(self, spec: CallSpec, message: Any, reply: Reply) -> Verdict:
         if reply.status == "OK":
             return SUCCESS if spec.kind is not Kind.CHECK or self._yes_or_no(reply) else _NO
+        if isinstance(message, Change) and reply.status in message.needless:
+            return SUCCESS
         if reply.status == ANY_STATUS:  # on a stream, a model that raised cannot be told from a bad request
             return _by_source(spec, triton.classify(spec, reply) or REJECTED, reply.source, raised=REJECTED)
         verdict = _by_source(spec, self._failure(spec, reply), reply.source, raised=FAULT)
@@ -86,10 +91,16 @@ class Family(ABC):
         return self._yes_or_no(reply)
 
     def merge(self, spec: CallSpec, replies: list[Reply]) -> Reply:
-        return replies[0]  # only Triton's own methods have replies that add up
+        return Replies("OK", each=replies)
+
+    def list_models(self, ask: Ask) -> list[str] | None:
+        return None
 
 
 class OverGrpc(Family):
+    is_grpc = True
+    on_other_wire = "pass protocol='v2-http' ('kserve-v1' for KServe's V1 routes, 'torchserve-http' for TorchServe)"
+
     def _failure(self, spec: CallSpec, reply: Reply) -> Verdict:
         words = modelmesh.unwrapped(spec.model, reply)
         verdict = next(filter(None, (table(spec, words) for table in _TABLES)), None) or grpc_status.classify(reply)
@@ -97,6 +108,8 @@ class OverGrpc(Family):
 
 
 class OverHttp(Family):
+    on_other_wire = "pass protocol='v2-grpc' ('torchserve-grpc' for TorchServe)"
+
     def _failure(self, spec: CallSpec, reply: Reply) -> Verdict:
         verdict = self._look_up(spec, reply)
         is_for_now = verdict.outcome in (Outcome.BUSY, Outcome.NOT_READY, Outcome.NOT_SENT)

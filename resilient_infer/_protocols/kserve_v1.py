@@ -9,12 +9,18 @@ from .._transport.base import Reply
 from .._transport.http import HttpMessage
 from . import kserve
 from .family import Ask, OverHttp, finding
+from .v2 import named_by_kserve
 
 
 class KServeV1(OverHttp):
+    lists_models = True
+
     def question(self, question: Question, model: str, version: str = "") -> HttpMessage:
         """V1 has no versions, and says nothing of the server but which models it has."""
         return HttpMessage("GET", f"v1/models/{quote(model)}" if question is Question.MODEL_READY else "v1/models")
+
+    def list_models(self, ask: Ask) -> list[str] | None:
+        return named_by_kserve(ask(self.question(Question.INDEX, "")))
 
     def _identify(self, ask: Ask) -> Server:
         return kserve.TRAITS

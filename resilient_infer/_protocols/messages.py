@@ -87,6 +87,12 @@ InferParameter = _message(
     double_param="oneof parameter_choice double",  # KServe and MLServer have neither this nor the next
     uint64_param="oneof parameter_choice uint64",
 )
+ModelConfigResponse = _message("ModelConfigResponse", config="bytes")
+# To load or unload. Its parameters are like an inference's as far as those hold a bool, an integer or a string.
+RepositoryModelRequest = _message(
+    "RepositoryModelRequest", repository_name="string", model_name="string", parameters="map InferParameter"
+)
+KServeModelRequest = _message("KServeModelRequest", model_name="string")  # for the same methods
 # The next two messages have one field more than Triton's, at the end.
 TensorDescription = _message(
     "TensorDescription", name="string", datatype="string", shape="repeated int64", parameters="map InferParameter"

@@ -8,6 +8,7 @@ from .base import ServerProtocol
 from .error_bodies import CheckedV2Http
 from .kserve_v1 import KServeV1
 from .torchserve_api import TorchServeGrpc, TorchServeHttp
+from .torchserve_management import TorchServeManagement
 from .v2 import V2Grpc
 
 PROTOCOLS: dict[str, Callable[[], ServerProtocol]] = {
@@ -16,4 +17,5 @@ PROTOCOLS: dict[str, Callable[[], ServerProtocol]] = {
     "kserve-v1": KServeV1,
     "torchserve-grpc": TorchServeGrpc,
     "torchserve-http": TorchServeHttp,
+    "torchserve-management": TorchServeManagement,
 }

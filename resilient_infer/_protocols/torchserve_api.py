@@ -30,8 +30,8 @@ _KILLED_ITS_WORKER = replace(WORKER_RESTARTS, outcome=Outcome.CALLER_ERROR, scop
 _HEALTH = {"Healthy": True, "Partial Healthy": True, "Unhealthy": False}
 
 
-def prediction_path(model: str, version: str) -> str:
-    return f"predictions/{quote(model)}" + (f"/{quote(version)}" if version else "")
+def versioned_path(route: str, model: str, version: str) -> str:
+    return f"{route}/{quote(model)}" + (f"/{quote(version)}" if version else "")
 
 
 class _TorchServe(Family):
@@ -79,7 +79,7 @@ class TorchServeGrpc(_TorchServe, OverGrpc):
 class TorchServeHttp(_TorchServe, OverHttp):
     def question(self, question: Question, model: str, version: str = "") -> HttpMessage:
         if question is Question.MODEL_READY:  # this describes the model if it is registered
-            return HttpMessage("OPTIONS", prediction_path(model, version))
+            return HttpMessage("OPTIONS", versioned_path("predictions", model, version))
         return HttpMessage("GET", "ping")
 
     def classify(self, spec: CallSpec, message: object, reply: Reply) -> Verdict:

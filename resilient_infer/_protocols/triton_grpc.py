@@ -75,6 +75,8 @@ def describe_inference(kind: Kind, request: Any, size: int) -> TritonSpec:
 
 
 class TritonGrpc(Merging, V2Grpc):
+    on_other_wire = "the client of resilient_infer.http"
+
     def _means_no(self, reply: Reply, verdict: Verdict) -> bool:
         return False  # stock raises for any status but OK
 

@@ -48,6 +48,8 @@ def describe(method: str, path: str) -> CallSpec:
 
 
 class TritonHttp(Merging, V2Http):
+    on_other_wire = "the client of resilient_infer.grpc"
+
     def _means_no(self, reply: Reply, verdict: Verdict) -> bool:
         return reply.status.isdigit()  # stock says False for any status but 200
 

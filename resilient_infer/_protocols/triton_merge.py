@@ -5,9 +5,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any
 
-from .._core.terms import CallSpec, Question
+from .._core.terms import CallSpec
 from .._transport.base import Reply
-from .._triton.core.terms import ModelState, TritonSpec
+from .._triton.core.terms import ModelState, Operation, TritonSpec
 from .family import Family
 
 Record = dict[str, Any]
@@ -27,15 +27,9 @@ class Merging(Family):
     @abstractmethod
     def _write(self, what: str, data: Any) -> bytes: ...
 
-    def answer(self, question: Question, reply: Reply) -> object:
-        if question is not Question.INDEX:
-            return super().answer(question, reply)
-        try:
-            return model_states(self._read("index", reply))
-        except (ValueError, TypeError, KeyError):
-            return {}
-
     def merge(self, spec: CallSpec, replies: list[Reply]) -> Reply:
+        if TritonSpec.of(spec).operation is not Operation.MERGE:
+            return replies[0]
         subject = TritonSpec.of(spec).subject
         combine = index if subject == "index" else statistics
         try:

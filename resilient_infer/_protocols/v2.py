@@ -16,13 +16,20 @@ from .._transport.grpc import GrpcMessage
 from .._transport.http import HttpMessage
 from . import http_status, kserve, messages, mlserver, triton
 from .family import UNKNOWN_SERVER, Ask, Family, OverGrpc, OverHttp, finding
+from .triton_merge import Record, model_states
 
 _METHODS = {Question.SERVER: "ServerMetadata", Question.SERVER_READY: "ServerReady", Question.INDEX: "RepositoryIndex"}
 _REQUESTS = {
     Question.SERVER: HttpMessage("GET", "v2"),
     Question.SERVER_READY: HttpMessage("GET", "v2/health/ready"),
-    Question.INDEX: HttpMessage("POST", "v2/repository/index", b""),
+    Question.INDEX: HttpMessage("POST", "v2/repository/index", b"{}"),  # MLServer refuses an empty body
 }
+KSERVE_MODELS = HttpMessage("GET", "v2/models")  # it has no index
+
+
+def named_by_kserve(reply: Reply) -> list[str] | None:
+    names = http_status.json_object(reply).get("models") if reply.status == "OK" else None
+    return sorted(map(str, names)) if isinstance(names, list) else None
 
 
 def as_document(server: Any) -> dict[str, Any]:
@@ -48,13 +55,35 @@ def model_path(model: str, version: str, action: str) -> str:
 
 
 class _V2(Family):
+    lists_models = True
+
     @abstractmethod
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         """Empty if the reply is anything else."""
 
     @abstractmethod
-    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
-        """The name, version and state of each model in the repository index. Empty if the reply is anything else."""
+    def _rows(self, reply: Reply) -> list[Record] | None:
+        """Those of the repository index. None if the reply is anything else."""
+
+    @property
+    def index_request(self) -> Any:
+        return self.question(Question.INDEX, "")
+
+    def index(self, reply: Reply) -> list[Record] | None:
+        """Each row has a name, and may have a version, a state and a reason."""
+        rows = self._rows(reply) if reply.status == "OK" else None
+        # Over gRPC, MLServer writes "State.READY".
+        return rows and [each | {"state": str(each.get("state")).removeprefix("State.")} for each in rows]
+
+    def loaded_in(self, reply: Reply) -> list[str] | None:
+        rows = self.index(reply)
+        return None if rows is None else sorted({each["name"] for each in rows if each["state"] == "READY"})
+
+    def list_models(self, ask: Ask) -> list[str] | None:
+        return self.loaded_in(ask(self.index_request))
+
+    def answer(self, question: Question, reply: Reply) -> object:
+        return model_states(self.index(reply) or []) if question is Question.INDEX else super().answer(question, reply)
 
     def _identify(self, ask: Ask) -> Server | None:
         reply = ask(self.question(Question.SERVER, ""))
@@ -75,8 +104,8 @@ class _V2(Family):
         """False if the index is restricted, not routed or slow, so that a call to an unloaded model never hangs."""
         # The load may have ended since the model was asked about, so READY counts too.
         return any(
-            listed_name == name and version in ("", listed_version) and state in ("LOADING", "READY")
-            for listed_name, listed_version, state in self._index(ask(self.question(Question.INDEX, "")))
+            each["name"] == name and version in ("", each.get("version")) and each["state"] in ("LOADING", "READY")
+            for each in self.index(ask(self.index_request)) or ()
         )
 
 
@@ -100,12 +129,12 @@ class V2Grpc(_V2, OverGrpc):
         except DecodeError:
             return {}
 
-    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
+    def _rows(self, reply: Reply) -> list[Record] | None:
         try:
-            index = messages.RepositoryIndexResponse.FromString(reply.body if reply.status == "OK" else b"")
+            rows = messages.RepositoryIndexResponse.FromString(reply.body).models
         except DecodeError:
-            return []
-        return [(row.name, row.version, row.state) for row in index.models]
+            return None
+        return [{"name": row.name, "version": row.version, "state": row.state, "reason": row.reason} for row in rows]
 
 
 class V2Http(_V2, OverHttp):
@@ -115,8 +144,20 @@ class V2Http(_V2, OverHttp):
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         return http_status.json_object(reply)
 
-    def _index(self, reply: Reply) -> list[tuple[object, object, object]]:
+    def _rows(self, reply: Reply) -> list[Record] | None:
         try:
-            return [(row["name"], row.get("version"), row.get("state")) for row in json.loads(reply.body)]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return []
+            rows = json.loads(reply.body)
+        except (ValueError, RecursionError):
+            return None
+        is_index = isinstance(rows, list) and all(
+            isinstance(each, dict) and isinstance(each.get("name"), str) for each in rows
+        )
+        return rows if is_index else None
+
+    def loaded_in(self, reply: Reply) -> list[str] | None:
+        names = named_by_kserve(reply)
+        return super().loaded_in(reply) if names is None else names
+
+    def list_models(self, ask: Ask) -> list[str] | None:
+        names = super().list_models(ask)
+        return self.loaded_in(ask(KSERVE_MODELS)) if names is None else names

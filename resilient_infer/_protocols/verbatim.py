@@ -29,6 +29,9 @@ def readable(reply: Reply) -> Reply:
 
 
 class _Verbatim(OverHttp):
+    lists_models = False  # the caller gets the server's reply as it is
+    on_other_wire = ""
+
     def classify(self, spec: CallSpec, message: Any, reply: Reply) -> Verdict:
         if reply.status.isdigit():
             if int(reply.status) < 400 and spec.kind is not Kind.CHECK:

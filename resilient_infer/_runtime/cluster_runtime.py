@@ -24,6 +24,7 @@ from .._triton.core.state import TritonState
 from ..discovery._target import Target
 from ..events import _publish
 from .connections import Connections
+from .diagnosis import Diagnosis
 from .event_log import EventLog
 from .failure_log import FailureLog
 from .lookups import Lookups
@@ -54,7 +55,11 @@ class ClusterRuntime:
         self.event_log, self._failure_log = EventLog(target.label), FailureLog(target.label)
         self.monitor = Monitor(target.label, self)
         self.connections = Connections(transport, self.monitor.close_soon)
-        self.prober = Prober(target.label, protocol, self.connections, partial(self.decide, self.triton.probed))
+        has_answered = partial(self.decide, lambda now: self.cluster.membership.has_answered)
+        self.diagnosis = Diagnosis(target, transport, protocol, has_answered)
+        self.prober = Prober(
+            target.label, protocol, self.connections, self.diagnosis, partial(self.decide, self.triton.probed)
+        )
         self.lookups = [
             Lookups(
                 each,

@@ -19,6 +19,7 @@ from .._threads import start_thread
 from .._transport import descriptors
 from .._transport.base import Headers, Reply
 from .connections import Connections
+from .diagnosis import Diagnosis
 from .loop_pool import LoopPool
 from .pool import Slot
 
@@ -34,10 +35,12 @@ class Prober:
         label: str,
         protocol: ServerProtocol,
         connections: Connections,
+        diagnosis: Diagnosis,
         report: Callable[[Probe, ProbeResult | None], object],
     ) -> None:
         """`report` is given None for a probe that could not be sent."""
         self._label, self._protocol, self._connections, self._report = label, protocol, connections, report
+        self._diagnosis = diagnosis
         self._threads: set[threading.Thread] = set()
 
     def start(self, probe: Probe, headers: Callable[[], Headers], fallback: Headers) -> None:
@@ -65,7 +68,11 @@ class Prober:
                 result = self._probe(probe, headers)
         except Exception:
             _log.debug("%s: could not probe %s", self._label, probe.connection.route.address, exc_info=True)
-        if result is not None and isinstance(result.reply, Reply) and descriptors.ran_out(result.reply):
+        # Neither of these says that the server is away, so calls must not wait for it.
+        failure, route = result and result.reply, probe.connection.route
+        if isinstance(failure, Reply) and (
+            descriptors.ran_out(failure) or self._diagnosis.is_wrong_port(route, failure)
+        ):
             result = None
         self._report(probe, result)
 
@@ -79,10 +86,12 @@ class Prober:
         like = None if probe.like is None else connections.slot_in_use(probe.like)
         return self._protocol.probe(partial(self._send, route, like, headers), model, probe.identify)
 
-    def ask(self, route: Route, like: Slot[Any] | None, headers: Headers, message: object) -> Reply:
+    def ask(
+        self, route: Route, like: Slot[Any] | None, headers: Headers, message: object, timeout: float = ASK_TIMEOUT
+    ) -> Reply:
         """Sends a probe that a call needs at once, and blocks for its reply."""
         with _forks.held_off():
-            return self._send(route, like, headers, message, ASK_TIMEOUT)
+            return self._send(route, like, headers, message, timeout)
 
     def _send(
         self, route: Route, like: Slot[Any] | None, headers: Headers, message: object, timeout: float = PROBE_TIMEOUT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from math import inf
@@ -33,6 +33,7 @@ class Request:
     headers: Callable[[], Headers]  # called for each attempt, so that tokens can rotate
     timeout: float | None  # for the whole call
     host: str | None = None  # the Host header, if the caller gives one
+    refresh: Callable[[], Awaitable[None]] | None = None  # on asyncio, awaited right before each use of `headers`
     origin: Origin | None = field(default_factory=_telemetry.origin)
     context: Context = field(default_factory=copy_context)
 

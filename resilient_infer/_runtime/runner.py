@@ -19,6 +19,7 @@ import tenacity
 
 from .._core.call import Call
 from .._core.endpoints import Attempt
+from .._core.probing import PROBE_TIMEOUT
 from .._core.terms import Ending, Progress, Question, Verdict
 from .._protocols.base import FAULT, NO_DESCRIPTOR, NOT_SENT, SUCCESS, doubted, proven
 from .._records import Outcome, Reason
@@ -194,15 +195,45 @@ class CallRunner(ABC):
         is_callers_own = self._blocked_in is attempt
         if is_callers_own:
             self._blocked_in = None
-        if has_failed and verdict.progress is Progress.UNCONFIRMED and not attempt.resendable:
-            if start_thread("probe", self.request.in_context, self._check_refusal, attempt, verdict, reply, slot):
+        if has_failed and reply is not None:
+            must_check = verdict.progress is Progress.UNCONFIRMED and not attempt.resendable
+            may_explain = attempt.call is not None and runtime.diagnosis.applies(attempt, verdict, reply)
+            arguments = attempt, verdict, reply, slot, must_check, may_explain
+            if (must_check or may_explain) and start_thread(
+                "probe", self.request.in_context, self._look_into, *arguments
+            ):
                 return
-            verdict = doubted(verdict)
+            verdict = doubted(verdict) if must_check else verdict
         runtime.decide(runtime.cluster.report, attempt, verdict, reply)
         if not is_callers_own:  # or the caller is about to look for itself
             self.wake()
 
-    def _check_refusal(self, attempt: Attempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
+    def _look_into(
+        self,
+        attempt: Attempt,
+        verdict: Verdict,
+        reply: Reply,
+        slot: Slot[Any] | None,
+        must_check: bool,
+        may_explain: bool,
+    ) -> None:
+        """Asks the server about a failure before the core hears of it."""
+        runtime = self.runtime
+        if must_check:
+            verdict = self._checked_refusal(attempt, verdict, slot)
+        try:
+            if may_explain and verdict is not FAULT:
+                headers = self.request.headers()
+                ask = partial(runtime.prober.ask, attempt.route, slot, headers, timeout=PROBE_TIMEOUT)
+                verdict, reply = runtime.diagnosis.explain(attempt, verdict, reply, ask)
+        except Exception:
+            _log.debug(
+                "%s: could not explain a failure of %s", runtime.target.label, attempt.route.address, exc_info=True
+            )
+        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
+        self.wake()
+
+    def _checked_refusal(self, attempt: Attempt, verdict: Verdict, slot: Slot[Any] | None) -> Verdict:
         """Asks the server whether the model is ready. If it is, the refusal was the model's own, so it has run."""
         runtime, spec, is_serving = self.runtime, self.request.spec, None
         try:
@@ -212,9 +243,7 @@ class CallRunner(ABC):
         except Exception:
             address = attempt.route.address
             _log.debug("%s: could not check a refusal of %s", runtime.target.label, address, exc_info=True)
-        verdict = doubted(verdict) if is_serving is None else FAULT if is_serving else proven(verdict)
-        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
-        self.wake()
+        return doubted(verdict) if is_serving is None else FAULT if is_serving else proven(verdict)
 
     def _backoff(self) -> float:
         self._rejections += 1

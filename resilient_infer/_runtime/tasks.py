@@ -103,6 +103,8 @@ class TaskDriver(CallRunner):
     async def _exchange(self, attempt: Attempt) -> None:
         slot = reply = None
         try:
+            if self.request.refresh is not None:
+                await self.request.refresh()
             headers, limit, sent = self.head(attempt)
             if self.call.ending is None and not attempt.aborted:
                 slot = self._pool.acquire(attempt, attempt.route)

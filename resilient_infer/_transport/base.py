@@ -40,6 +40,7 @@ class Reply:
     is_unsent: bool = False  # this answered a ping, so the request itself never left
     raised: Exception | None = None  # the caller's own code or arguments failed, and nothing was sent
     source: Source | None = None  # where the wire tells
+    advice: str = ""  # our own words on the cause of a failure, and its fix
 
 
 def host_in(headers: Iterable[tuple[str, Any]]) -> str | None:
@@ -119,6 +120,9 @@ class Transport(Protocol):
         """Does not block: the first call makes the connection."""
 
     def connect_async(self, route: Route) -> AsyncConnection: ...
+
+    def is_direct(self, route: Route) -> bool:
+        """Whether its address is dialled as it stands, with no proxy or resolver of gRPC's in between."""
 
     def unreachable(self, message: str) -> Reply:
         """The reply for a target that has no address to try."""

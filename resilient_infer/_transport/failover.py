@@ -25,5 +25,8 @@ class FailoverTransport:
     def connect_async(self, route: Route) -> AsyncConnection:
         return self.parts[route.priority].connect_async(route)
 
+    def is_direct(self, route: Route) -> bool:
+        return self.parts[route.priority].is_direct(route)
+
     def unreachable(self, message: str) -> Reply:
         return self.parts[0].unreachable(message)

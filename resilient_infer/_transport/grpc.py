@@ -19,6 +19,7 @@ from .grpc_async import AsyncGrpcConnection
 from .grpc_sync import GrpcConnection
 from .grpc_terms import GrpcMessage as GrpcMessage
 from .grpc_tls import ChannelTls, TlsFiles as TlsFiles, follow_files
+from .http_terms import socket_path
 
 _DEFAULT_OPTIONS = {
     "grpc.min_reconnect_backoff_ms": int(CONNECT_TIMEOUT * 1000),  # despite its name, the time to connect
@@ -77,6 +78,10 @@ class GrpcTransport:
 
     def connect_async(self, route: Route) -> AsyncGrpcConnection:
         return AsyncGrpcConnection(*self._opener(grpc.aio, route.address), route.address)
+
+    def is_direct(self, route: Route) -> bool:
+        host = route.address.rpartition(":")[0]
+        return socket_path(route.address) is not None or not ("/" in route.address or uses_proxy(host, self._options))
 
     def unreachable(self, message: str) -> Reply:
         return Reply("UNAVAILABLE", message=message)

@@ -63,6 +63,9 @@ class HttpTransport:
             limit = self._limits.setdefault((asyncio.get_running_loop(), route.address), asyncio.Semaphore(most))
         return AsyncPooledConnection(route, self.settings, partial(self._new_async_link, origin), limit)
 
+    def is_direct(self, route: Route) -> bool:
+        return not self.is_proxied
+
     def unreachable(self, message: str) -> Reply:
         return Reply(NOT_CONNECTED, message=message, native=socket.gaierror(socket.EAI_NONAME, message))
 

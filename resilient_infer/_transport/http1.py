@@ -19,6 +19,7 @@ from .http_exchange import PIECE, BadBody, BadReply, Request
 from .http_reply import ReplyBuilder
 
 MAX_HEAD = 128 * 1024  # proxies pass on half of this at most
+NOT_HTTP = "the reply is not HTTP/1.1; is this the server's HTTP port, and does it use TLS?"
 
 _START = b"HTTP/1."
 _HEAD_END = re.compile(rb"\n\r?\n")
@@ -101,7 +102,7 @@ class Http1Exchange:
     def _split_off_head(self) -> bytes | None:
         data = self._head
         if not _START.startswith(data[: len(_START)]):
-            raise BadReply("the reply is not HTTP/1.1; is this the server's HTTP port, and does it use TLS?")
+            raise BadReply(NOT_HTTP)
         if (blank_line := _HEAD_END.search(data, 0, self._room_for_head)) is None:
             if len(data) >= self._room_for_head:
                 raise BadReply(f"the headers of the reply are longer than {MAX_HEAD} bytes")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
+from .._cancel import CancelToken
 from .._codec.rows import count_rows
 from .._core.terms import Ending, Kind
 from .._protocols.triton_batches import batch_of
@@ -19,7 +20,7 @@ from .split_runner import SplitRunner
 
 
 class Runner(Startable, Protocol):
-    def run(self) -> Ending: ...
+    def run(self, token: CancelToken | None = None) -> Ending: ...
 
     def time_left(self) -> float | None: ...
 

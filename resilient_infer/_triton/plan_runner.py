@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
+from .._cancel import CancelToken
 from .._core.endpoints import Connection
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._records import Reason
@@ -22,7 +23,7 @@ from .._threads import require_thread, start_thread
 from .._transport.base import Reply
 from ..policy import Policy
 from .core import plans
-from .core.terms import Operation, TritonSpec
+from .core.terms import TritonSpec
 from .group import Group
 
 _log = logging.getLogger("resilient_infer")
@@ -48,7 +49,10 @@ class PlanRunner:
             plans.plan_for(runtime.triton, TritonSpec.of(request.spec), session.policy, request, monotonic),
         )
 
-    def run(self) -> Ending:
+    def run(self, token: CancelToken | None = None) -> Ending:
+        if token is not None:
+            with token._watched_by(self.cancel):
+                return Ending(Reason.CANCELLED, None) if token.cancelled else self.run()
         endings: list[Ending] | None = None
         try:
             while not self._group.is_cancelled and (requests := self._advance(endings)) is not None:
@@ -109,9 +113,9 @@ class PlanRunner:
 
     def _result(self) -> Ending:
         spec = TritonSpec.of(self._request.spec)
-        if spec.operation is Operation.MERGE and len(self._endings) > 1:
+        if len(self._endings) > 1:
             replies = [ending.reply for ending in self._endings if isinstance(ending.reply, Reply)]
-            return Ending(None, self._runtime.protocol.merge(spec, replies))
+            return replace(self._endings[0], reply=self._runtime.protocol.merge(spec, replies))
         return self._endings[0] if self._endings else Ending(None, None)
 
 

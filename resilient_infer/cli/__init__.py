@@ -58,7 +58,7 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--protocol",
         help="v2-grpc (the default), v2-http (the default for http:// and https://), kserve-v1, torchserve-grpc, "
-        "torchserve-http or openai (which is also recognised without this)",
+        "torchserve-http, torchserve-management or openai (which is also recognised without this)",
     )
     add("--watch", action="store_true", help="keep checking, and report each change")
     add("--json", action="store_true", help="print each report as one line of JSON")

@@ -160,9 +160,9 @@ class _Operation:
                     self._state.drop(each, key)
             elif not failures:
                 self._state.defer(each, key)
-        if not failures:
-            return [first]
         done = [first, *(ending for ending in endings.values() if ending.reason is None)]
+        if not failures:
+            return done
         attempts = [Attempt(each.address, "first", each.duration, Outcome.SUCCESS) for each in done]
         attempts += [attempt for failure in failures for attempt in failure.attempts]
         is_local = failures[0].reply is None

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from ..._core.one_address import Front
 from ..._protocols import triton
+from ..._transport.port import Port
 from . import openai_advice
 from .exam import OPENAI, UNAUTHORIZED, UNROUTED, Exam, Result
-from .port import Port
 from .survey import Findings
 from .terms import EXAMPLES, Advice, problem, some
 

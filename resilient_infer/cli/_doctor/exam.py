@@ -20,8 +20,8 @@ from ..._runtime.request import time_until
 from ..._runtime.session import Session
 from ..._transport.base import Connection, Headers, Reply
 from ..._transport.http_terms import HttpMessage, is_web_page
+from ..._transport.port import Port, inspect_port
 from ..._transport.tls import name_of
-from .port import Port, inspect_port
 
 State = Literal["ready", "not ready", "unreachable", "needs a key", "no answer", "error", "leaving", "not checked"]
 

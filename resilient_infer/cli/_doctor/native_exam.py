@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from ..._codec.errors import Malformed
 from ..._core.terms import Question
 from ..._native.codec import Codec, Encoded
-from ..._native.v2_grpc_messages import parse
-from ..._protocols import messages
 from ..._protocols.http_status import json_object
-from ..._protocols.v2 import V2Http, name_and_version
-from ..._transport.base import Connection, Reply
+from ..._protocols.v2 import V2Grpc, V2Http, name_and_version
+from ..._transport.base import Connection
 from ..._transport.http_terms import HttpMessage
 from .exam import Exam, Result, Visit
 
@@ -74,31 +71,15 @@ class _NativeVisit(Visit):
         return _in_order(versions) if isinstance(versions, list) else []
 
     def _all_models(self) -> dict[str, list[str]] | None:
-        if self._exam.protocol == "kserve-v1":
-            names = json_object(self._ask(self._protocol.question(Question.SERVER_READY, ""))).get("models")
-            return {str(name): [] for name in names} if isinstance(names, list) else None
-        if not self._exam.protocol.startswith("v2"):
+        protocol = self._protocol
+        if not isinstance(protocol, V2Grpc | V2Http):
+            names = protocol.list_models(self._ask)
+            return None if names is None else {name: [] for name in names}
+        if (rows := protocol.index(self._ask(protocol.index_request))) is None:
             return None
-        message = self._protocol.question(Question.INDEX, "")
-        reply = self._ask(message if self._exam.is_grpc else HttpMessage(message.method, message.path, b"{}"))
-        if reply.status != "OK":
-            return None
-        models: dict[str, list[object]] = {}
-        try:
-            for name, version, state in _index(reply, is_grpc=self._exam.is_grpc):
-                if state in ("READY", "State.READY"):  # the second is MLServer's, over gRPC
-                    models.setdefault(str(name), []).append(version)
-        except (Malformed, ValueError, TypeError, AttributeError):
-            return None
-        return {name: _in_order(versions) for name, versions in sorted(models.items())}
-
-
-def _index(reply: Reply, *, is_grpc: bool) -> list[tuple[object, object, object]]:
-    if is_grpc:
-        return [
-            (each.name, each.version, each.state) for each in parse(messages.RepositoryIndexResponse, reply.body).models
-        ]
-    return [(each.get("name"), each.get("version"), each.get("state")) for each in json.loads(reply.body)]
+        ready = [each for each in rows if each["state"] == "READY"]
+        names = sorted({each["name"] for each in ready})
+        return {name: _in_order([each.get("version") for each in ready if each["name"] == name]) for name in names}
 
 
 def _in_order(versions: list[object]) -> list[str]:

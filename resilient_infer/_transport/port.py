@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from ..._transport.http_terms import socket_path, split_address
-from ..._transport.tls import TlsConfig, build_context
-from ..._transport.tls_refusal import is_refusal
+from .base import Reply
+from .grpc_connecting import CANNOT_CONNECT
+from .http1 import NOT_HTTP
+from .http_terms import socket_path, split_address
+from .tls import TlsConfig, build_context
+from .tls_refusal import is_refusal
 
 _HTTP_2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _SETTINGS_FRAME = b"\x04"
 _HTTP_1_REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+# How gRPC fails to connect to a port that is open. An HTTP server may answer its greeting, or just close.
+_NOT_GRPC = re.compile(CANNOT_CONNECT + r".*(Socket closed|Connection reset|Broken pipe|http1\.x|parsing HTTP/2|ALPN)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class Port:
     @property
     def is_plain(self) -> bool:
         return not self.has_tls and (self.speaks_grpc or self.speaks_http)
+
+
+def may_be_wrong_port(failure: Reply) -> bool:
+    return failure.message == NOT_HTTP or (failure.status == "UNAVAILABLE" and bool(_NOT_GRPC.match(failure.message)))
 
 
 def inspect_port(address: str, server_name: str | None, timeout: float) -> Port:
@@ -54,8 +64,9 @@ def inspect_port(address: str, server_name: str | None, timeout: float) -> Port:
                 received += piece
         return received
 
-    speaks_grpc = answer_to(_HTTP_2_GREETING, "h2")[3:4] == _SETTINGS_FRAME
-    return Port(True, has_tls, speaks_grpc, answer_to(_HTTP_1_REQUEST, "http/1.1").startswith(b"HTTP/"))
+    # HTTP first, or a server of both that starts in between would pass for one without gRPC.
+    speaks_http = answer_to(_HTTP_1_REQUEST, "http/1.1").startswith(b"HTTP/")
+    return Port(True, has_tls, answer_to(_HTTP_2_GREETING, "h2")[3:4] == _SETTINGS_FRAME, speaks_http)
 
 
 @contextlib.contextmanager
