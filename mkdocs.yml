@@ -8,9 +8,8 @@ exclude_docs: |
 not_in_nav: examples/
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  navigation_depth: 2
 
 validation:
   omitted_files: warn
@@ -19,7 +18,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.superfences
   - toc: {permalink: true}
 
 plugins:
@@ -35,6 +33,7 @@ plugins:
             inherited_members: true
             members_order: source
             merge_init_into_class: true
+            preload_modules: [tritonclient] # the drop-ins import * from it
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
