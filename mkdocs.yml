@@ -27,6 +27,7 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_style: numpy # that of the methods which are inherited from tritonclient
             extensions: [griffe_sphinx] # reads the `#:` comments of fields
             filters: ["!^_"]
             heading_level: 3

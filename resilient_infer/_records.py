@@ -27,7 +27,7 @@ class Outcome(str, Enum):
 
 
 class Reason(str, Enum):
-    """Why a call was given up."""
+    """Why the client gave up on a call. The manual's troubleshooting page says what to do about each."""
 
     CALLER_ERROR = "the request was rejected"
     UNKNOWN_MODEL = "no replica has the model"
@@ -50,7 +50,10 @@ class Reason(str, Enum):
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One try of a call on one replica. `duration` is in seconds."""
+    """One try of a call on one replica. `duration` is in seconds.
+
+    `kind` is "first", "retry", "hedge" for the copy of a slow call, or "rescue" for that of one on a silent replica.
+    """
 
     replica: str
     kind: AttemptKind

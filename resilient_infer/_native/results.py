@@ -32,7 +32,7 @@ class Result:
 
     @property
     def headers(self) -> Mapping[str, str | bytes]:
-        """Those of the reply, by their names in lower case. Over gRPC, its initial and trailing metadata."""
+        """The reply's headers, by their names in lower case. Over gRPC, its initial and trailing metadata."""
         found: dict[str, Any] = {}
         for name, value in (pair for each in self._metadata for pair in each):
             is_repeated = (name := name.lower()) in found and isinstance(value, str)
@@ -51,7 +51,7 @@ class Result:
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        """Those of the response."""
+        """The parameters of a V2 response."""
         return copy.deepcopy(self._read_details()[2] or {})  # responses that are alike share one parse
 
     def _read_details(self) -> Details:

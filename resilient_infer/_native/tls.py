@@ -18,8 +18,9 @@ class Tls:
 
     #: The authorities to trust, in place of the usual ones.
     ca: Path | None = None
-    #: The client's certificate chain and its key, for mutual TLS.
+    #: The client's certificate chain, for mutual TLS.
     certificate: Path | None = None
+    #: The private key of that certificate.
     key: Path | None = None
     #: The name that the server's certificate must have, if not the target's.
     server_name: str | None = None

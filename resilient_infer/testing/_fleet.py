@@ -43,6 +43,7 @@ class FakeReplica:
 
     @property
     def http_address(self) -> str:
+        """The address of the HTTP port."""
         return f"{HOST}:{self._ports[1].number}"
 
     @property
