@@ -10,6 +10,7 @@
 #   LOAD_GATE   a file; while it exists the worker is loading, and requests wait in the queue
 #   MODEL_YAML  more lines of model configuration
 #   TOKEN_AUTH  if set, TorchServe checks tokens, as it does by default
+#   NO_MODEL_API  if set, it refuses to register and unregister models, as it does by default
 source "$(dirname "${BASH_SOURCE[0]}")/python_server.sh"
 
 install() {
@@ -41,6 +42,7 @@ JSON
         number_of_gpu=0 disable_system_metrics=true \
         "${@:7}" >config.properties
     [ -z "${TOKEN_AUTH:-}" ] || auth=()
+    [ -n "${NO_MODEL_API:-}" ] || auth+=(--enable-model-api)
 
     # The `torchserve` command allows one server for each temporary folder, so the JVM is started directly.
     PYTHONPATH=$model exec java -Xmx256m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC \

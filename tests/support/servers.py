@@ -160,6 +160,10 @@ class TorchServe(ModelServer):
     script = "torchserve"
     port_count = 5
 
+    def address_for(self, protocol):
+        is_management = protocol == "torchserve-management"
+        return f"127.0.0.1:{self._ports[2]}" if is_management else super().address_for(protocol)
+
     def key(self, kind="inference"):
         """With TOKEN_AUTH. Each start makes new ones."""
         return json.loads((self.folder / "key_file.json").read_text())[kind]["key"]

@@ -1,7 +1,8 @@
 """Echo models for the KServe model server.
 
 `blocking` sleeps on the event loop, `async` awaits, and `cold` (present only
-when COLD_MODEL is set) is registered but not ready.
+when COLD_MODEL is set) is registered but not ready. Any model whose name
+begins with `spare` can be loaded, and is like `async`.
 
 v1: {"instances": [...], "delay": 0.5, "fail": "raise", "tag": "a"}
 v2: input INPUT0 comes back as OUTPUT0, with a BYTES output REPLICA; `delay`
@@ -83,11 +84,22 @@ class Blocking(kserve.Model):
 
 
 class Async(kserve.Model):
+    async def explain(self, payload, headers=None):
+        return {"explanations": payload["instances"], "authorization": headers.get("authorization")}
+
     async def predict(self, payload, headers=None):
         given = options(payload)
         with execution(given.get("tag", "-")):
             await asyncio.sleep(float(given.get("delay", 0)))
             return reply(self.name, payload, given)
+
+
+class Repository(kserve.ModelRepository):
+    def load(self, name):
+        if name.startswith("spare"):
+            model = Async(name)
+            model.ready = True
+            self.update(model)
 
 
 def listen_on_loopback_only():
@@ -113,7 +125,7 @@ if __name__ == "__main__":
     models = [Blocking("blocking"), Async("async")]
     for model in models:
         model.ready = True
-    model_server = kserve.ModelServer()
+    model_server = kserve.ModelServer(registered_models=Repository())
     if os.environ.get("COLD_MODEL"):
         model_server.register_model(Async("cold"))
     model_server.start(models)

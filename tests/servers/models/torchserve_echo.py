@@ -4,7 +4,8 @@ The request is a JSON object: the REST body, or the gRPC input named `data`.
 Keys: `echo` (returned as is), `delay` (seconds, per chunk when streaming),
 `chunks` (intermediate responses sent before the last), `tag`, and `fail`
 ("raise", "invalid" for an error with `words` and `code`, "exit" to kill the
-worker, "late" to raise after the chunks).
+worker, "late" to raise after the chunks). A request with a field named `text` is a form, whose
+fields come back as text. An explanation has the key `explained`.
 """
 
 import json
@@ -17,6 +18,8 @@ from ts.utils.util import PredictionException
 
 
 def parse(row):
+    if "text" in row:
+        return {"echo": {name: bytes(value).decode("latin-1") for name, value in row.items()}}
     body = row.get("data") or row.get("body") or {}
     return body if isinstance(body, dict) else json.loads(body)
 
@@ -38,6 +41,8 @@ def run(request, context):
         if fail == "late":
             raise RuntimeError("failed on request")
         result = {"echo": request.get("echo"), "replica": REPLICA}
+        if context.get_request_header(0, "explain") == "True":
+            result["explained"] = True
         if "inputs" in request:  # Open Inference Protocol: the handler shapes the reply.
             note("received", ascii(request["inputs"]))
             result.update(
