@@ -107,17 +107,15 @@ class _GrpcChange(GrpcMessage, Choice, Change):
         if unfit := v2_grpc_messages.set_parameters(request, parameters):
             raise TypeError(f"the parameter {unfit[0]!r} must be a bool, an integer or a string")
         super().__init__(V2_SERVICE + method, request.SerializeToString())
-        self._model, self._has_parameters, self.needless = model, bool(parameters), needless
+        self.needless = needless
 
     def describe_server(self, reply: Reply) -> dict[str, Any]:
         return v2_grpc_messages.server_metadata(reply)
 
     def encoded_for(self, dialect: Dialect) -> Step:
-        if not dialect.has_own_repository:
-            return Step(self)
-        if self._has_parameters:
-            raise ValueError("KServe takes no parameters for loading a model")
-        return Step(GrpcMessage(self.method, messages.KServeModelRequest(model_name=self._model).SerializeToString()))
+        if dialect.has_own_repository:  # and it reports an internal error even when it has made the change
+            raise NotImplementedError("KServe cannot load or unload a model over gRPC; use 'v2-http' or 'kserve-v1'")
+        return Step(self)
 
 
 def _with_config_as_text(parameters: Mapping[str, Any]) -> Mapping[str, Any]:

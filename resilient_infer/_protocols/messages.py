@@ -92,7 +92,6 @@ ModelConfigResponse = _message("ModelConfigResponse", config="bytes")
 RepositoryModelRequest = _message(
     "RepositoryModelRequest", repository_name="string", model_name="string", parameters="map InferParameter"
 )
-KServeModelRequest = _message("KServeModelRequest", model_name="string")  # for the same methods
 # The next two messages have one field more than Triton's, at the end.
 TensorDescription = _message(
     "TensorDescription", name="string", datatype="string", shape="repeated int64", parameters="map InferParameter"

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import io
 import re
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -92,6 +93,19 @@ def used_up():
 def test_what_cannot_be_sent(native, protocol, call, kind, words):
     with pytest.raises(kind, match=words):
         call(native(NOWHERE, protocol))
+
+
+def test_query_parameters_stay_text(native):
+    query = {"text": "a&b=é #1", "top": [3, 0.5], "on": True, "unset": None}
+    with raw_http(lambda request: response(200, b"{}")) as (address, requests):
+        for protocol in ("kserve-v1", "torchserve-http"):
+            client = native(address, protocol)
+            client.predict("m", {}, query_params=query)
+            client.explain("m", {}, query_params=query)
+            list(client.map("m", [{}], query_params=query))
+        list(client.stream("m", {}, query_params=query))
+    sent = [parse_qs(urlsplit(each.path).query) for each in requests if each.method == "POST"]
+    assert sent == [{"text": ["a&b=é #1"], "top": ["3", "0.5"], "on": ["true"]}] * 7
 
 
 def test_an_async_function_gives_each_attempt_the_headers_of_its_own_caller():
