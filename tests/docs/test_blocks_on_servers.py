@@ -16,10 +16,6 @@ pytestmark = pytest.mark.servers
 HANDLER = SERVERS / "models" / "torchserve_manual.py"
 
 
-def management(torchserve):
-    return f"127.0.0.1:{torchserve._ports[2]}"
-
-
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
     """Both at once, since each takes seconds."""
@@ -29,7 +25,7 @@ def started(tmp_path_factory):
     environment = {"MODELS": "kserve_manual", "QUICK_START": str(folder / "model.py")}
     with (
         servers.launched(servers.KServe, folder, "k", environment=environment) as [kserve],
-        servers.launched(servers.TorchServe, folder, "t", ["enable_model_api=true"]) as [torchserve],
+        servers.launched(servers.TorchServe, folder, "t") as [torchserve],
     ):
         yield kserve.start(), torchserve.start()
 
@@ -47,7 +43,7 @@ def torchserve(started):
         with zipfile.ZipFile(server.folder / "store" / f"{name}.mar", "w") as archive:
             archive.writestr("MAR-INF/MANIFEST.json", json.dumps(manifest))
             archive.write(HANDLER, HANDLER.name)
-    with Client(management(server), protocol="torchserve-management") as admin:
+    with Client(server.address_for("torchserve-management"), protocol="torchserve-management") as admin:
         for name in ("densenet", "llama"):
             admin.load_model(name, timeout=120)
     return server
@@ -64,5 +60,4 @@ def test_a_block_runs_on_kserve(block, kserve, capsys):
 def test_a_block_runs_on_torchserve(block, torchserve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "kitten.jpg").write_bytes(b"\xff\xd8\xff")
-    targets = {"torchserve-http": torchserve.http_address, "torchserve-management": management(torchserve)}
-    manual.run(block, targets.__getitem__, manual.given_names(torchserve.address))
+    manual.run(block, torchserve.address_for, manual.given_names(torchserve.address))
