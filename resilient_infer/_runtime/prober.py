@@ -74,6 +74,8 @@ class Prober:
             descriptors.ran_out(failure) or self._diagnosis.is_wrong_port(route, failure)
         ):
             result = None
+            if not self._connections.transport.wire.pools_sockets:  # a channel would repeat the error as it backs off
+                self._connections.disconnect(probe.connection.route)
         self._report(probe, result)
 
     def _probe(self, probe: Probe, headers: Headers) -> ProbeResult:
