@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 
 import httpx
 from numpy.typing import ArrayLike
@@ -17,6 +17,7 @@ from ._native.control import Control
 from ._native.headers import GivenHeaders
 from ._native.http_options import HttpOptions
 from ._native.inputs import DataFrame
+from ._native.misplaced import explains_settings
 from ._native.outputs import Outputs
 from ._native.prediction import Prediction
 from ._native.sessions import ChannelOptions, Security, open_session
@@ -24,7 +25,6 @@ from ._native.streams import AsyncStream, Stream
 from ._native.tls import Tls
 from ._pickling import PicklesAsSettings
 from ._records import Replica
-from ._settings.kinds import KINDS
 from ._triton import dispatch
 from .discovery._target import Url
 from .policy import Policy
@@ -37,6 +37,7 @@ T = TypeVar("T")
 class _Base(PicklesAsSettings):
     _is_async = False
 
+    @explains_settings
     def __init__(
         self,
         target: Url,
@@ -52,7 +53,6 @@ class _Base(PicklesAsSettings):
         auth: httpx.Auth | tuple[str, str] | Callable[[httpx.Request], httpx.Request] | None = None,
         proxy: str | httpx.URL | httpx.Proxy | None = None,
         http2: bool = False,
-        **misplaced: NoReturn,
     ) -> None:
         """Connects to nothing until the first call.
 
@@ -61,8 +61,6 @@ class _Base(PicklesAsSettings):
         `replica_keys` gives TorchServe's inference key for an address. `channel_options` are gRPC's, and `auth`,
         `proxy` and `http2` are httpx's.
         """
-        for name in misplaced:
-            raise TypeError(_why_no_argument(type(self).__name__, name, misplaced[name]))
         over_http = HttpOptions(auth, proxy, bool(http2))
         self._session, codec = open_session(target, protocol, policy, tls, replica_keys, channel_options, over_http)
         self._calls = Calls(self._session, codec, headers, is_async=self._is_async)
@@ -72,16 +70,6 @@ class _Base(PicklesAsSettings):
     def replicas(self) -> tuple[Replica, ...]:
         """A snapshot of every replica. For a target that is looked up, it is empty until the first call."""
         return self._session.replicas()
-
-
-def _why_no_argument(client: str, name: str, value: object) -> str:
-    refusal = f"{client}() got an unexpected keyword argument {name!r}"
-    if name in KINDS:
-        of_a_call = ", or timeout= to each call" * (name == "timeout")
-        return f"{refusal}; pass policy=resilient_infer.Policy({name}={value!r}){of_a_call}"
-    if "retries" in name or "timeout" in name:
-        return f"{refusal}; calls are retried by default, and policy=resilient_infer.Policy(...) sets that and timeouts"
-    return refusal
 
 
 class Client(_Base):

@@ -43,7 +43,14 @@ class InferenceError(InferenceServerException):
 
     def __str__(self) -> str:
         text: str = InferenceServerException.__str__(self)
-        text = f"{text.rstrip('. ')}. {self._advice}." if self._shows_advice else text
+        if (
+            self._shows_advice
+            and self.reason is Reason.CALLER_ERROR
+            and self.status() in (None, "StatusCode.UNAVAILABLE")
+        ):
+            text = f"{self._advice}. The connection failed with: {text}"  # which is long, and says less
+        elif self._shows_advice:
+            text = f"{text.rstrip('. ')}. {self._advice}."
         return text if self.index is None else f"{text} (the request at index {self.index})"
 
     def _advise(self, advice: str, *, is_shown: bool) -> None:

@@ -69,6 +69,7 @@ BELOW = {
         *VALUES,
     },
     "_native": {
+        "_settings",
         "_error_types",
         "_triton",
         "_triton.core",
