@@ -46,7 +46,7 @@ class InferenceError(InferenceServerException):
         if (
             self._shows_advice
             and self.reason is Reason.CALLER_ERROR
-            and self.status() in (None, "StatusCode.UNAVAILABLE")
+            and self._status in (None, "StatusCode.UNAVAILABLE")
         ):
             text = f"{self._advice}. The connection failed with: {text}"  # which is long, and says less
         elif self._shows_advice:

@@ -39,6 +39,8 @@ def error_for(
         message += f". Before that, a server had said: {words}"
     if delivered is not None and delivered.chunks:
         amount = f"{delivered.characters} characters in {delivered.chunks} chunks"
+        if reply is not None and ending.reason in (Reason.OUTAGE, Reason.DEADLINE):
+            message = f"{ending.reason.value}. Before that: {message}"
         message = f"the stream was cut after {amount} had been delivered, and was not resumed: {message}"
     error = _type_for(ending.reason, reply)(message, request=request)
     error.__cause__ = InferenceError(message, reason=ending.reason, attempts=ending.attempts)

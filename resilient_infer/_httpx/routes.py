@@ -12,7 +12,7 @@ import httpx
 
 from .._core.terms import CallSpec, Kind
 from .._llm.prompt import Prompt
-from .._native.payloads import SEQUENCE_HEADERS
+from .._native.payloads import EXPLAIN, SEQUENCE_HEADERS
 from .._native.sessions import FAMILIES
 from .._protocols import openai, verbatim
 from .._protocols.base import ServerProtocol
@@ -69,7 +69,8 @@ _KNOWN = [
         (("POST",), rf"/v2/{_MODEL}/generate_stream", V2, Kind.STREAM, Reading.FIRST_PIECE),
         (("GET",), rf"/v2/({_MODEL}/ready|health/(live|ready))", V2, Kind.CHECK, Reading.WHOLE),
         (("GET",), rf"/v2/{_MODEL}(/config)?", V2, Kind.REQUEST, Reading.WHOLE),
-        (("POST",), rf"/v1/{_MODEL}:(predict|explain)", KSERVE_V1, Kind.INFER, Reading.WHOLE),
+        (("POST",), rf"/v1/{_MODEL}:predict", KSERVE_V1, Kind.INFER, Reading.WHOLE),
+        (("POST",), rf"/v1/{_MODEL}:explain", KSERVE_V1, EXPLAIN, Reading.WHOLE),
         (("GET",), rf"/v1/{_MODEL}", KSERVE_V1, Kind.CHECK, Reading.WHOLE),
     )
 ]
@@ -101,7 +102,9 @@ def _look_up(method: str, path: str, body: bytes | None, base_path: str) -> Rout
             return Route(api, match["prefix"], _spec(kind, match), reading)
     prefix = base_path if path.startswith(f"{base_path}/") else ""
     if method in ("POST", "PUT") and (match := _TORCHSERVE.fullmatch(path, len(prefix))):
-        return Route(TORCHSERVE, prefix, _spec(Kind.INFER, match), Reading.FIRST_PIECE)
+        return Route(
+            TORCHSERVE, prefix, _spec(Kind.INFER if match[1] == "predictions" else EXPLAIN, match), Reading.FIRST_PIECE
+        )
     if method == "GET" and path[len(prefix) :] in ("/ping", "/health"):
         return Route(TORCHSERVE if path.endswith("/ping") else PLAIN, prefix, CallSpec(Kind.CHECK), Reading.WHOLE)
     return _of_openai(match, _fields(body)) if method == "POST" and (match := _OPENAI.fullmatch(path)) else None

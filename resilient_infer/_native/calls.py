@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 
@@ -24,10 +25,10 @@ from .._runtime.session import Session
 from .._transport.base import Headers, Reply, host_in
 from .._triton.core.terms import SequenceStep, TritonSpec
 from . import advice, headers
-from .codec import Ask, Codec, Encoded, no_web_page
+from .codec import Ask, Codec, Encoded, checked_query, no_web_page
 from .headers import GivenHeaders
 from .outputs import Outputs
-from .payloads import SEQUENCE_HEADERS
+from .payloads import EXPLAIN, SEQUENCE_HEADERS
 from .prediction import Prediction
 from .results import Result
 
@@ -93,7 +94,7 @@ class Prepared(Generic[T]):
     def error(self, ending: Ending) -> Exception:
         codec, reply, words = self.calls.codec, ending.reply, ""
         if isinstance(reply, Reply) and ending.reason is not Reason.UNKNOWN_MODEL:
-            words = advice.on_datatype(error_text(reply)) or advice.advise(
+            words = advice.on_words(error_text(reply)) or advice.advise(
                 codec.name, codec.base_path, self.encoded.message, reply
             )
         return native_error(ending, is_grpc=self.calls.is_grpc, advice=words)
@@ -109,7 +110,7 @@ class Calls:
         self.session, self.codec = session, codec
         self._source = partial(headers.source, may_await=is_async)
         self._headers = self._source(given)
-        self.is_grpc = codec.name.endswith("grpc")
+        self.is_grpc = session.runtime.protocol.is_grpc
 
     def infer(self, model: str, inputs: Any, options: Options, inference: Inference) -> Prepared[Outputs]:
         return self._run_model(Kind.INFER, self.codec.infer, model, inputs, options, inference)
@@ -118,8 +119,7 @@ class Calls:
         return self._run_model(Kind.INFER, self.codec.predict, model, payload, options, inference)
 
     def explain(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Prediction]:
-        """An explanation takes many times as long as a prediction, so it is not timed with them, nor hedged."""
-        return self._run_model(Kind.STREAM, self.codec.explain, model, payload, options, inference)
+        return self._run_model(EXPLAIN, self.codec.explain, model, payload, options, inference)
 
     def stream(self, model: str, payload: Any, options: Options, inference: Inference) -> Prepared[Any]:
         return self._run_model(Kind.STREAM, self.codec.stream, model, payload, options, inference)
@@ -188,7 +188,9 @@ class Calls:
         outputs = () if inference.outputs is None else _outputs(inference.outputs)
         parameters = {} if inference.parameters is None else checked_parameters(inference.parameters)
         of_inputs = {} if inference.input_parameters is None else _of_inputs(inference.input_parameters)
-        query = {} if inference.query_params is None else _query(inference.query_params, self.codec)
+        if inference.query_params is not None and self.is_grpc:
+            self.codec.lacks("query_params=", "use parameters= or headers=")
+        query = {} if inference.query_params is None else checked_query(inference.query_params)
         return spec, Ask(
             model, spec.version, payload, step, outputs, parameters, of_inputs, inference.request_id, query
         )
@@ -210,6 +212,8 @@ class Calls:
     def _request(self, spec: CallSpec, encoded: Encoded[Any], options: Options) -> Request:
         if (timeout := options.timeout) is not None:
             timeout, spec.has_own_timeout = checked_timeout("timeout", timeout), True
+        if (pasted := self.codec.pasted) and spec.model and not pasted.endswith(f"/{quote(spec.model)}"):
+            encoded.message = replace(encoded.message, path=f"{pasted}/{encoded.message.path}")
         own, defaults = self._headers, encoded.headers
         if own is tuple and options.headers is None:  # neither the client nor the call has headers
             return Request(spec, encoded.message, partial(tuple, defaults) if defaults else tuple, timeout)
@@ -228,9 +232,12 @@ class Calls:
             latest = [combined(*(each() for each in (own, given) if not isinstance(each, headers.Awaited)))]
 
             async def refresh() -> None:
-                latest[0] = combined(await headers.fetch(own), await headers.fetch(given))
+                of_call = await headers.fetch(given)
+                latest[0] = combined(await headers.fetch(own), of_call)
 
-            request.headers, request.refresh = lambda: latest[0], refresh
+            if spec.kind is not Kind.CONTROL:  # which may be sent again much later, and then needs the newest token
+                request.headers = lambda: latest[0]
+            request.refresh = refresh
             request.host = None if self.is_grpc else host_in(latest[0])
         elif not self.is_grpc:
             first, request.headers = headers.peek(request.headers)
@@ -246,6 +253,14 @@ def checked_token(cancel: object) -> CancelToken | None:
     return cancel
 
 
+def checked_count(name: str, value: object, *, least: int, wanted: str = "a whole number") -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be {wanted}, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value!r}")
+    return int(value)
+
+
 def _step(inference: Inference, codec: Codec) -> SequenceStep | None:
     given: object = inference.sequence_id
     if given is None:
@@ -259,23 +274,6 @@ def _step(inference: Inference, codec: Codec) -> SequenceStep | None:
     if not given or (isinstance(given, int) and given < 0):  # to Triton, 0 and "" mean that there is no sequence
         raise ValueError(f"sequence_id must be a positive integer or a string that is not empty, not {given!r}")
     return SequenceStep(codec.sequence_id(given), bool(inference.sequence_start), bool(inference.sequence_end))
-
-
-def _query(given: object, codec: Codec) -> dict[str, Any]:
-    """As in requests, a name whose value is None is left out."""
-    if codec.name.endswith("grpc"):
-        codec.lacks("query_params=", "use parameters= or headers=")
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise TypeError(f"query_params must map names to values, not be this {type(given).__name__}")
-    query = {
-        name: list(each) if isinstance(each, list | tuple) else [each]
-        for name, each in given.items()
-        if each is not None
-    }
-    for name, values in query.items():
-        if not all(isinstance(each, str | int | float | np.number) for each in values):
-            raise TypeError(f"the query parameter {name!r} must be text, a number or a bool, or a list of those")
-    return query
 
 
 def _outputs(given: Any) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Generic, NoReturn, TypeVar
 
 import httpx
@@ -69,14 +70,15 @@ class Codec:
 
     has_infer = False
 
-    def __init__(self, name: str, base_path: str = "") -> None:
-        self.name, self.base_path = name, base_path
+    def __init__(self, name: str, base_path: str = "", pasted: str = "") -> None:
+        """`pasted` was taken off the address as one model's route. For any other model it is a prefix."""
+        self.name, self.base_path, self.pasted = name, base_path, pasted
 
     def infer(self, ask: Ask) -> Encoded[Outputs]:
         self.lacks("infer", "use predict")
 
     def predict(self, ask: Ask) -> Encoded[Prediction]:
-        self.lacks("predict", "use infer")
+        self.lacks("predict", "use infer, or pass protocol='kserve-v1' for KServe's V1 routes or 'torchserve-http'")
 
     def explain(self, ask: Ask) -> Encoded[Prediction]:
         self.lacks("explain", "only 'kserve-v1' and 'torchserve-http' have")
@@ -126,6 +128,19 @@ def to_bytes(payload: Any) -> bytes:
     if isinstance(payload, bytes | bytearray | memoryview):
         return bytes(payload)
     return payload.encode() if isinstance(payload, str) else to_json(payload)
+
+
+def checked_query(given: object) -> dict[str, list[Any]]:
+    """As in requests, a name whose value is None is left out."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"query_params must map names to values, not be this {type(given).__name__}")
+    query = {}
+    for name, value in given.items():
+        values = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        query[name] = [each.value if isinstance(each, Enum) else each for each in values]
+        if not all(isinstance(each, str | int | float | np.number) for each in query[name]):
+            raise TypeError(f"the query parameter {name!r} must be text, a number or a bool, or a list of those")
+    return {name: values for name, values in query.items() if values}
 
 
 def with_query(path: str, query: Mapping[str, Any]) -> str:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-import numpy as np
-
 from .._core.terms import Ending, Kind
 from .._protocols.base import replies_in
 from .._records import Attempt, Outcome, Reason
 from .._transport.base import Reply
 from .._triton.core.terms import Operation, TritonSpec
-from .calls import Calls, Options, Prepared, checked_parameters
+from .calls import Calls, Options, Prepared, checked_count, checked_parameters
 from .codec import Encoded
 
 T = TypeVar("T")
@@ -47,27 +45,23 @@ class Control:
 
     def unload_model(self, model: str, options: Options) -> Prepared[None]:
         spec = self._calls.spec(Kind.CONTROL, _named(model), options)
-        return self._change(Operation.UNLOAD, model, self._codec.unload_model(spec.model, spec.version), options)
+        encoded = self._codec.unload_model(spec.model, spec.version)
+        return self._change(Operation.UNLOAD, model, encoded, options, spec.version)
 
     def scale_workers(self, model: str, least: int, most: int | None, options: Options) -> Prepared[None]:
         spec = self._calls.spec(Kind.CONTROL, _named(model), options)
-        least = _count("min_workers", least, 0)
-        most = least if most is None else _count("max_workers", most, least)
+        least = checked_count("min_workers", least, least=0)
+        most = least if most is None else checked_count("max_workers", most, least=least)
         encoded = self._codec.scale_workers(spec.model, spec.version, least, most)
         return self._change(Operation.SETTINGS, f"workers/{spec.model}/{spec.version}", encoded, options)
 
-    def _change(self, operation: Operation, subject: str, encoded: Encoded[None], options: Options) -> _Change:
-        prepared = self._calls.prepare(TritonSpec(Kind.CONTROL, operation=operation, subject=subject), encoded, options)
+    def _change(
+        self, operation: Operation, subject: str, encoded: Encoded[None], options: Options, version: str = ""
+    ) -> _Change:
+        spec = TritonSpec(Kind.CONTROL, version=version, operation=operation, subject=subject, may_lack_index=True)
+        prepared = self._calls.prepare(spec, encoded, options)
         return _Change(prepared.request, encoded, prepared.calls)
 
 
 def _named(model: str | None) -> str:
     return "" if model is None else model  # which is then refused as a name
-
-
-def _count(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Any, TypeAlias
 
-from .._transport.base import FRESH_FOR, Headers
+from .._transport.base import FRESH_FOR, Headers, host_in
 from .._transport.http_terms import header_value
 
 GivenHeaders: TypeAlias = (
@@ -26,7 +26,12 @@ class Awaited:
         return self._latest
 
     async def fetch(self) -> Headers:
-        self._latest = checked(await self._function())
+        fetched = checked(await self._function())
+        if host_in(fetched) is not None:  # it chooses the service, which has to be known before the call starts
+            raise ValueError(
+                "an async function cannot give the Host header; give that in a dict, to the client or the call"
+            )
+        self._latest = fetched
         return self._latest
 
 
@@ -58,7 +63,9 @@ def checked(headers: object) -> Headers:
     """Errors never show a value, which may be a secret."""
     if inspect.iscoroutine(headers):
         headers.close()
-        raise TypeError("the function for headers returned a coroutine; write it with `async def`, and use AsyncClient")
+        raise TypeError(
+            "the function for headers returned a coroutine; on AsyncClient, pass the `async def` function itself"
+        )
     if not isinstance(headers, Mapping):
         raise TypeError(f"headers must be a mapping or a function that returns one, not a {type(headers).__name__}")
     for name, value in headers.items():

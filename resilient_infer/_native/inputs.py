@@ -40,6 +40,8 @@ def to_tensors(inputs: Any) -> list[Tensor]:
     for name, value in inputs.items():
         if not isinstance(name, str):
             raise TypeError(f"the name of an input must be a string, not {name!r}")
+        if name == "inputs" and isinstance(value, list) and value and isinstance(value[0], dict):
+            raise TypeError("inputs must map each input's name to its array, and this is the body of a V2 request")
         tensors.append(from_array(name, _to_array(name, value)))
     return tensors
 

@@ -10,15 +10,13 @@ from operator import length_hint
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from .._cancel import CancelToken
 from .._core.terms import Ending
 from .._runtime.request import checked_timeout
 from .._runtime.tasks import cancel_and_wait
 from .._triton import dispatch
 from .._triton.group import Group
-from .calls import Calls, Inference, Options
+from .calls import Calls, Inference, Options, checked_count
 from .inputs import is_frame
 from .job import Entry, Job
 from .progress import Progress, reporting
@@ -47,13 +45,7 @@ def new_progress(model: str, requests: Any, progress: Any, total: Any) -> Progre
 
 
 def _checked_count(name: str, value: Any, *, least: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be a whole number or None, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value!r}")
-    return int(value)
+    return None if value is None else checked_count(name, value, least=least, wanted="a whole number or None")
 
 
 def iterator(requests: Any) -> Iterator[Any]:

@@ -33,4 +33,6 @@ def _advice(name: str, value: object) -> str:
         )
     if "retries" in name or "timeout" in name:
         return "; calls are retried by default, and policy=resilient_infer.Policy(...) sets that and timeouts"
+    if name in ("verify", "cert"):
+        return "; pass tls=resilient_infer.Tls(ca=..., certificate=..., key=...), or an ssl.SSLContext"
     return ""

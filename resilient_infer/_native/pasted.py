@@ -34,6 +34,13 @@ def without_route(url: Url, protocol: str) -> Url:
     return ",".join(_of_one(each, protocol) for each in url.split(","))
 
 
+def ambiguous_route(url: Url, protocol: str) -> str:
+    """One that `without_route` takes off, although it could also be a gateway's prefix."""
+    last = url[-1] if isinstance(url, list | tuple) and url else url
+    found = isinstance(last, str) and re.search(r"[^/]/((predictions|explanations)/[^/,]+)/?\s*$", last)
+    return found[1] if found and protocol == "torchserve-http" and without_route(last, protocol) != last else ""
+
+
 def _of_one(url: str, protocol: str) -> str:
     text, has_query, _ = url.strip().partition("?")
     if "@" in text or split_scheme(text)[0] in ("file", "unix", "unix-abstract"):  # a password must not be quoted

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
+from .._core.terms import Kind
 from .._protocols.messages import TORCHSERVE_SERVICE, PredictionResponse, PredictionsRequest
 from .._protocols.torchserve_api import versioned_path
 from .._runtime.body import Reader
@@ -22,6 +23,8 @@ from .v2_grpc_messages import parse
 
 # TorchServe's headers for sequences, and the argument that sets each.
 SEQUENCE_HEADERS = {f"ts_request_{name}": name for name in ("sequence_id", "sequence_start", "sequence_end")}
+
+EXPLAIN = Kind.STREAM  # an explanation takes many times as long as a prediction, so it is not timed with those
 
 _BYTES = (bytes, bytearray, memoryview)
 

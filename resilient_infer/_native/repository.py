@@ -8,8 +8,10 @@ from typing import Any
 from urllib.parse import quote
 
 from .._codec.errors import Malformed
+from .._core.terms import Question
 from .._protocols import messages
 from .._protocols.base import Change, replies_in
+from .._protocols.kserve_v1 import KServeV1
 from .._protocols.messages import V2_SERVICE
 from .._protocols.v2 import KSERVE_MODELS, V2Grpc, V2Http, model_path, named_by_kserve
 from .._transport.base import Reply
@@ -37,9 +39,9 @@ def changed(reply: Reply) -> None:
 
 
 class HttpChange(HttpMessage, Change):
-    def __init__(self, method: str, path: str, body: bytes | None, needless: tuple[str, ...]) -> None:
+    def __init__(self, method: str, path: str, body: bytes | None, model: str, needless: tuple[str, ...]) -> None:
         super().__init__(method, path, body)
-        self.needless = needless
+        self.model, self.needless = model, needless
 
 
 class GrpcRepository(Codec):
@@ -69,7 +71,7 @@ class HttpRepository(Codec):
     def unload_model(self, model: str, version: str) -> Encoded[None]:
         _refuse_version(self, version)
         path = f"v2/repository/models/{quote(model)}/unload"
-        return Encoded(HttpChange("POST", path, b"{}", _NOT_LOADED), changed, JSON)
+        return Encoded(HttpChange("POST", path, b"{}", model, _NOT_LOADED), changed, JSON)
 
     def model_config(self, model: str, version: str) -> Encoded[dict[str, Any]]:
         return Encoded(HttpMessage("GET", model_path(model, version, "config")), lambda reply: json_object(reply.body))
@@ -79,7 +81,7 @@ class KServeV1Repository(HttpRepository):
     """KServe loads and unloads by V2's routes, which it has on the same port."""
 
     def list_models(self) -> Encoded[list[str]]:
-        return Encoded(HttpMessage("GET", "v1/models"), partial(names_in, named_by_kserve))
+        return Encoded(KServeV1().question(Question.INDEX, ""), partial(names_in, named_by_kserve))
 
     def model_config(self, model: str, version: str) -> Encoded[dict[str, Any]]:
         return Codec.model_config(self, model, version)
@@ -107,7 +109,7 @@ class _GrpcChange(GrpcMessage, Choice, Change):
         if unfit := v2_grpc_messages.set_parameters(request, parameters):
             raise TypeError(f"the parameter {unfit[0]!r} must be a bool, an integer or a string")
         super().__init__(V2_SERVICE + method, request.SerializeToString())
-        self.needless = needless
+        self.model, self.needless = model, needless
 
     def describe_server(self, reply: Reply) -> dict[str, Any]:
         return v2_grpc_messages.server_metadata(reply)

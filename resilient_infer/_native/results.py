@@ -13,6 +13,19 @@ from .._transport.base import Headers, Reply
 Details = tuple[str, str, Mapping[str, Any] | None]  # the id, model version and parameters of a V2 response
 
 
+class _AnyCase(dict[str, Any]):
+    """Its names are in lower case, and are found in any."""
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and super().__contains__(name.lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
+
+
 class Result:
     """Most callers want only the output, so the rest is kept as it came, and put in shape when it is asked for."""
 
@@ -32,8 +45,8 @@ class Result:
 
     @property
     def headers(self) -> Mapping[str, str | bytes]:
-        """The reply's headers, by their names in lower case. Over gRPC, its initial and trailing metadata."""
-        found: dict[str, Any] = {}
+        """The reply's headers, by their names in any case. Over gRPC, its initial and trailing metadata."""
+        found = _AnyCase()
         for name, value in (pair for each in self._metadata for pair in each):
             is_repeated = (name := name.lower()) in found and isinstance(value, str)
             found[name] = f"{found[name]}, {value}" if is_repeated else value

@@ -24,7 +24,7 @@ from ..policy import Policy
 from .codec import Codec
 from .connections import Keys, NativeTransport
 from .http_options import HttpOptions
-from .pasted import without_route
+from .pasted import ambiguous_route, without_route
 from .payloads import KServeV1Codec, TorchServeGrpcCodec, TorchServeHttpCodec
 from .tls import Tls
 from .torchserve_management import TorchServeManagementCodec
@@ -83,7 +83,7 @@ def open_session(
         )
     wire = replace(transport.wire, **family.wire)
     session = Session(target, NativeTransport(transport, wire, keys), PROTOCOLS[protocol](), policy)
-    return session, family.codec(protocol, destination.base_path)
+    return session, family.codec(protocol, destination.base_path, ambiguous_route(url, protocol))
 
 
 def security_for(destination: Destination, tls: Security) -> Security | None:

@@ -12,7 +12,7 @@ from .._protocols.torchserve_api import versioned_path
 from .._protocols.torchserve_management import ALL_MODELS, registered
 from .._transport.base import Reply
 from .._transport.http_terms import HttpMessage
-from .codec import Ask, Codec, Encoded, with_query
+from .codec import Ask, Codec, Encoded, checked_query, with_query
 from .repository import HttpChange, changed, names_in
 
 _WAIT = {"synchronous": True}  # by default some calls return before the workers have started
@@ -40,11 +40,11 @@ class TorchServeManagementCodec(Codec):
         if "model_name" in parameters:
             raise ValueError("the client sets the parameter 'model_name' itself, to the name that you give it")
         # TorchServe's own default is no worker, and such a model refuses every call.
-        query = {"url": f"{model}.mar", "initial_workers": 1, **_WAIT, **parameters, "model_name": model}
-        return Encoded(HttpChange("POST", with_query("models", query), b"", ("409",)), changed)
+        query = {"url": f"{model}.mar", "initial_workers": 1, **_WAIT, **checked_query(parameters), "model_name": model}
+        return Encoded(HttpChange("POST", with_query("models", query), b"", model, ("409",)), changed)
 
     def unload_model(self, model: str, version: str) -> Encoded[None]:
-        return Encoded(HttpChange("DELETE", versioned_path("models", model, version), None, ("404",)), changed)
+        return Encoded(HttpChange("DELETE", versioned_path("models", model, version), None, model, ("404",)), changed)
 
     def scale_workers(self, model: str, version: str, least: int, most: int) -> Encoded[None]:
         query = {"min_worker": least, "max_worker": most, **_WAIT}

@@ -47,6 +47,7 @@ MODEL = r"(?P<model>.*?)"
 class Change:
     """A message that changes a server, which may have no need of that."""
 
+    model = ""
     needless: tuple[str, ...] = ()  # the statuses by which it says so; they must not keep the change from the others
 
 

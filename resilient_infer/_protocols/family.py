@@ -49,8 +49,8 @@ class Family(ABC):
     def classify(self, spec: CallSpec, message: Any, reply: Reply) -> Verdict:
         if reply.status == "OK":
             return SUCCESS if spec.kind is not Kind.CHECK or self._yes_or_no(reply) else _NO
-        if isinstance(message, Change) and reply.status in message.needless:
-            return SUCCESS
+        if isinstance(message, Change) and reply.status in message.needless and _names(reply, message.model):
+            return SUCCESS  # a gateway's 404 does not name the model
         if reply.status == ANY_STATUS:  # on a stream, a model that raised cannot be told from a bad request
             return _by_source(spec, triton.classify(spec, reply) or REJECTED, reply.source, raised=REJECTED)
         verdict = _by_source(spec, self._failure(spec, reply), reply.source, raised=FAULT)
@@ -147,6 +147,11 @@ def _by_source(spec: CallSpec, verdict: Verdict, source: Source | None, *, raise
     if source is Source.FRONT_END or spec.kind in (Kind.QUERY, Kind.CHECK, Kind.CONTROL):  # no model had the request
         return proven(verdict)
     return doubted(verdict) if source is Source.IN_DOUBT else verdict
+
+
+def _names(reply: Reply, model: str) -> bool:
+    words = http_status.server_words(reply) if reply.status.isdigit() else reply.message
+    return words is not None and words.startswith("Model ") and model in words
 
 
 def finding(is_ready: bool | None) -> Finding:

@@ -19,15 +19,16 @@ import tenacity
 
 from .._core.call import Call
 from .._core.endpoints import Attempt
-from .._core.probing import PROBE_TIMEOUT
-from .._core.terms import Ending, Progress, Question, Verdict
+from .._core.terms import Ending, Progress, Question, Route, Verdict
 from .._protocols.base import FAULT, NO_DESCRIPTOR, NOT_SENT, SUCCESS, doubted, proven
 from .._records import Outcome, Reason
 from .._threads import start_thread
 from .._transport import descriptors
 from .._transport.base import Cancel, Headers, Reply, Sent
 from .._triton.core.new_call import new_call
+from .._triton.core.terms import TritonSpec
 from .body import Body
+from .diagnosis import LIST_TIMEOUT
 from .pool import Slot
 from .request import Request, deadline_after, time_until
 from .session import Session
@@ -43,6 +44,7 @@ class CallRunner(ABC):
     _stepping: AbstractContextManager[object] = nullcontext()  # a lock, where two threads could step at once
     _is_starting = False
     _rejections = 0
+    _lacking: Route | None = None  # where the model was last said to be unknown
     last_error_reply: Reply | None = None  # of a server or a proxy, as against a failure of the connection
 
     def __init__(self, session: Session, request: Request, body: Body | None = None) -> None:
@@ -134,7 +136,12 @@ class CallRunner(ABC):
         except IndexError:
             return
         self.close()
-        done(ending)
+        if not (
+            self._lacking
+            and self._may_list_models(ending)
+            and start_thread("probe", self.request.in_context, lambda: done(self._list_models(ending)))
+        ):
+            done(ending)
 
     def close(self) -> None:
         """Let go of the call, so that its request is freed without waiting for the garbage collector."""
@@ -196,44 +203,27 @@ class CallRunner(ABC):
         if is_callers_own:
             self._blocked_in = None
         if has_failed and reply is not None:
-            must_check = verdict.progress is Progress.UNCONFIRMED and not attempt.resendable
-            may_explain = attempt.call is not None and runtime.diagnosis.applies(attempt, verdict, reply)
-            arguments = attempt, verdict, reply, slot, must_check, may_explain
-            if (must_check or may_explain) and start_thread(
-                "probe", self.request.in_context, self._look_into, *arguments
-            ):
+            if verdict.outcome is Outcome.UNKNOWN_MODEL:
+                self._lacking = attempt.route
+            if verdict.progress is Progress.UNCONFIRMED and not attempt.resendable:
+                if start_thread("probe", self.request.in_context, self._check_refusal, attempt, verdict, reply, slot):
+                    return
+                verdict = doubted(verdict)
+            is_doubted = runtime.diagnosis.doubts_port(attempt.route, reply, verdict)
+            if is_doubted and start_thread("probe", self._check_port, attempt, verdict, reply):
                 return
-            verdict = doubted(verdict) if must_check else verdict
         runtime.decide(runtime.cluster.report, attempt, verdict, reply)
         if not is_callers_own:  # or the caller is about to look for itself
             self.wake()
 
-    def _look_into(
-        self,
-        attempt: Attempt,
-        verdict: Verdict,
-        reply: Reply,
-        slot: Slot[Any] | None,
-        must_check: bool,
-        may_explain: bool,
-    ) -> None:
-        """Asks the server about a failure before the core hears of it."""
-        runtime = self.runtime
-        if must_check:
-            verdict = self._checked_refusal(attempt, verdict, slot)
+    def _check_port(self, attempt: Attempt, verdict: Verdict, reply: Reply) -> None:
         try:
-            if may_explain and verdict is not FAULT:
-                headers = self.request.headers()
-                ask = partial(runtime.prober.ask, attempt.route, slot, headers, timeout=PROBE_TIMEOUT)
-                verdict, reply = runtime.diagnosis.explain(attempt, verdict, reply, ask)
-        except Exception:
-            _log.debug(
-                "%s: could not explain a failure of %s", runtime.target.label, attempt.route.address, exc_info=True
-            )
-        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
-        self.wake()
+            verdict, reply = self.runtime.diagnosis.with_port_checked(attempt.route, reply, verdict)
+        finally:
+            self.runtime.decide(self.runtime.cluster.report, attempt, verdict, reply)
+            self.wake()
 
-    def _checked_refusal(self, attempt: Attempt, verdict: Verdict, slot: Slot[Any] | None) -> Verdict:
+    def _check_refusal(self, attempt: Attempt, verdict: Verdict, reply: Reply, slot: Slot[Any] | None) -> None:
         """Asks the server whether the model is ready. If it is, the refusal was the model's own, so it has run."""
         runtime, spec, is_serving = self.runtime, self.request.spec, None
         try:
@@ -243,7 +233,32 @@ class CallRunner(ABC):
         except Exception:
             address = attempt.route.address
             _log.debug("%s: could not check a refusal of %s", runtime.target.label, address, exc_info=True)
-        return doubted(verdict) if is_serving is None else FAULT if is_serving else proven(verdict)
+        verdict = doubted(verdict) if is_serving is None else FAULT if is_serving else proven(verdict)
+        runtime.decide(runtime.cluster.report, attempt, verdict, reply)
+        self.wake()
+
+    def _may_list_models(self, ending: Ending) -> bool:
+        """Whether its error should say which models there are. A job or a shared stream must not wait for that."""
+        if ending.reason is not Reason.UNKNOWN_MODEL or self.call.model.was_seen or self.request.spec.bulk is not None:
+            return False
+        return self.runtime.protocol.lists_models and TritonSpec.of(self.request.spec).stream is None
+
+    def _list_models(self, ending: Ending) -> Ending:
+        runtime, route = self.runtime, self._lacking
+        if route is None or not isinstance(ending.reply, Reply):
+            return ending
+        deadline = min(self._deadline, deadline_after(LIST_TIMEOUT))
+        try:
+            headers = self.request.headers()
+            advice = runtime.diagnosis.on_models(
+                route,
+                headers,
+                lambda message: runtime.prober.ask(route, None, headers, message, time_until(deadline) or 1e-3),
+            )
+        except Exception:
+            _log.debug("%s: could not list the models of %s", runtime.target.label, route.address, exc_info=True)
+            return ending
+        return replace(ending, reply=replace(ending.reply, advice=advice))
 
     def _backoff(self) -> float:
         self._rejections += 1

@@ -30,6 +30,7 @@ class TaskDriver(CallRunner):
     """Made on the event loop that is to run the call."""
 
     _is_interrupted = False
+    _refreshing: tuple[Attempt, ...] = ()  # those that await their headers
 
     def __init__(self, session: Session, request: Request, body: Body | None = None) -> None:
         super().__init__(session, request, body)
@@ -44,11 +45,13 @@ class TaskDriver(CallRunner):
                 await self._block_in(attempt)
             elif attempt is not None:
                 self.send(attempt)
-            while call.ending is None:
-                ended = self._pool.loop.create_future()
+            if call.ending is None:
+                ended: asyncio.Future[Ending] = self._pool.loop.create_future()
                 self._done.append(partial(self._pool.call_soon, _resolve, ended))
                 self._step()
-                await ended
+                return await ended
+            if self._lacking and self._may_list_models(call.ending):
+                return await asyncio.to_thread(self._list_models, call.ending)
             return call.ending
         except BaseException as error:
             self.cancel()
@@ -59,6 +62,11 @@ class TaskDriver(CallRunner):
             self.close()
             if self._tasks:
                 await self.unwound()
+
+    def close(self) -> None:
+        super().close()
+        for attempt in self._refreshing:  # it has not been sent, so there is no reason to let it run on
+            self.runtime.abort(attempt)
 
     async def unwound(self) -> None:
         """Waits until the attempts that were aborted have cleaned up."""
@@ -104,7 +112,9 @@ class TaskDriver(CallRunner):
         slot = reply = None
         try:
             if self.request.refresh is not None:
+                self._refreshing = (*self._refreshing, attempt)
                 await self.request.refresh()
+                self._refreshing = tuple(each for each in self._refreshing if each is not attempt)
             headers, limit, sent = self.head(attempt)
             if self.call.ending is None and not attempt.aborted:
                 slot = self._pool.acquire(attempt, attempt.route)
@@ -146,6 +156,6 @@ async def cancel_and_wait(tasks: Reversible[asyncio.Task[Any]]) -> None:
         await asyncio.wait(cancelled)
 
 
-def _resolve(ended: asyncio.Future[None], ending: Ending) -> None:
+def _resolve(ended: asyncio.Future[Ending], ending: Ending) -> None:
     if not ended.done():  # or the caller has been cancelled
-        ended.set_result(None)
+        ended.set_result(ending)

@@ -55,7 +55,8 @@ class ThreadDriver(CallRunner):
                 else:
                     self.send(attempt)
                 if call.ending is not None:
-                    return call.ending
+                    is_unknown = self._lacking and self._may_list_models(call.ending)
+                    return self._list_models(call.ending) if is_unknown else call.ending
                 attempt = self.runtime.decide(call.advance)
         except BaseException:
             self.cancel()

@@ -34,6 +34,10 @@ class Port:
     def is_plain(self) -> bool:
         return not self.has_tls and (self.speaks_grpc or self.speaks_http)
 
+    def speaks_only_other(self, *, is_grpc: bool) -> bool:
+        """Than the protocol of a client that `is_grpc`, or else HTTP."""
+        return (self.speaks_grpc, self.speaks_http) == (not is_grpc, is_grpc)
+
 
 def may_be_wrong_port(failure: Reply) -> bool:
     return failure.message == NOT_HTTP or (failure.status == "UNAVAILABLE" and bool(_NOT_GRPC.match(failure.message)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from time import monotonic
 
@@ -23,7 +23,7 @@ from .._threads import require_thread, start_thread
 from .._transport.base import Reply
 from ..policy import Policy
 from .core import plans
-from .core.terms import TritonSpec
+from .core.terms import Needless, TritonSpec
 from .group import Group
 
 _log = logging.getLogger("resilient_infer")
@@ -109,6 +109,8 @@ class PlanRunner:
     def _read(self, step: plans.Step, ending: Ending) -> Ending:
         if isinstance(step.request, Question) and ending.reason is None and isinstance(ending.reply, Reply):
             return replace(ending, reply=self._runtime.protocol.answer(step.request, ending.reply))
+        if ending.reason is None and isinstance(ending.reply, Reply) and ending.reply.status != "OK":
+            return Needless(*(getattr(ending, each.name) for each in fields(ending)))
         return ending
 
     def _result(self) -> Ending:

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from resilient_infer import AsyncClient, Client, Failover, InferenceError, Reason
+from resilient_infer import AsyncClient, Client, Failover, InferenceError, Policy, Reason
 
 from .wire import raw_http, response
 
@@ -80,6 +80,8 @@ def used_up():
         ("torchserve-management", lambda c: c.unload_model("../m"), ValueError, "cannot be the name"),
         ("v2-http", lambda c: c.load_model(None), ValueError, "cannot be the name"),
         ("v2-http", lambda c: c.unload_model("m", version=1), NotImplementedError, "leave version= out"),
+        ("v2-grpc", lambda c: c.predict("m", {}), NotImplementedError, "protocol='kserve-v1'"),
+        ("v2-http", lambda c: c.infer("m", {"inputs": [{"name": "x"}]}), TypeError, "body of a V2 request"),
         ("v2-http", lambda c: c.explain("m", {}), NotImplementedError, "'kserve-v1'"),
         ("v2-grpc", lambda c: c.load_model("m", parameters={"a": 0.5}), TypeError, "a bool, an integer or a string"),
         ("v2-grpc", lambda c: c.infer("m", {}, query_params={"a": 1}), NotImplementedError, "no query_params"),
@@ -95,8 +97,45 @@ def test_what_cannot_be_sent(native, protocol, call, kind, words):
         call(native(NOWHERE, protocol))
 
 
+def test_torchserves_route_is_still_a_prefix_for_another_model(native):
+    with raw_http(lambda request: response()) as (address, requests):
+        client = native(f"{address}/predictions/staging", "torchserve-http")
+        for model in ("staging", "m"):
+            client.predict(model, b"")
+    assert [each.path for each in requests] == ["/predictions/staging", "/predictions/staging/predictions/m"]
+
+
+def test_a_list_of_models_is_asked_for_only_once_the_call_has_failed_and_by_its_own_caller(native):
+    def answer(request):
+        if request.method == "POST":
+            return response(404, b'{"error": "Model with name m does not exist."}')
+        return response(200, b'{"models": ["secret"]}') if request.headers.get("user") == "owner" else response(403)
+
+    with (
+        raw_http(answer, pings=True) as (lacking, requests),
+        raw_http(lambda request: response(200, b"{}")) as (other, _),
+    ):
+        client = native([lacking, other], "kserve-v1")
+        assert [client.predict("m", {}, headers={"user": "any"}).replica for _ in range(4)] == [other] * 4
+        assert [each.method for each in requests if each.headers.get("user")] == ["POST"]
+        for user in ("owner", "stranger"):
+            with pytest.raises(InferenceError) as raised:
+                native(lacking, "kserve-v1").predict("m", {}, headers={"user": user})
+            assert ("secret" in str(raised.value)) == (user == "owner")
+
+
+def test_a_gateways_404_is_no_sign_that_a_model_is_unloaded(native):
+    with (
+        raw_http(lambda request: response()) as (one, _),
+        raw_http(lambda request: response(404, b"no route")) as (other, _),
+    ):
+        client = native([one, other], "kserve-v1", policy=Policy(unload_any_model=True))
+        with pytest.raises(InferenceError, match="no route"):
+            client.unload_model("m")
+
+
 def test_query_parameters_stay_text(native):
-    query = {"text": "a&b=é #1", "top": [3, 0.5], "on": True, "unset": None}
+    query = {"text": "a&b=é #1", "top": [3, 0.5], "on": True, "unset": None, "of": Reason.CLOSED}
     with raw_http(lambda request: response(200, b"{}")) as (address, requests):
         for protocol in ("kserve-v1", "torchserve-http"):
             client = native(address, protocol)
@@ -105,7 +144,7 @@ def test_query_parameters_stay_text(native):
             list(client.map("m", [{}], query_params=query))
         list(client.stream("m", {}, query_params=query))
     sent = [parse_qs(urlsplit(each.path).query) for each in requests if each.method == "POST"]
-    assert sent == [{"text": ["a&b=é #1"], "top": ["3", "0.5"], "on": ["true"]}] * 7
+    assert sent == [{"text": ["a&b=é #1"], "top": ["3", "0.5"], "on": ["true"], "of": [Reason.CLOSED.value]}] * 7
 
 
 def test_an_async_function_gives_each_attempt_the_headers_of_its_own_caller():
@@ -148,11 +187,12 @@ def test_an_async_function_that_raises_or_hangs():
         await asyncio.Event().wait()
 
     async def main():
-        async with AsyncClient(NOWHERE, "kserve-v1") as client:
+        async with AsyncClient(NOWHERE, "torchserve-http", policy=Policy(max_in_flight=1)) as client:
             with pytest.raises(PermissionError):
                 await client.predict("m", {}, headers=raises)
             with pytest.raises(InferenceError) as raised:
                 await client.predict("m", {}, headers=hangs, timeout=0.05)
             assert raised.value.reason is Reason.DEADLINE
+            assert [each.in_flight for each in client.replicas()] == [0], "what was never sent holds no slot"
 
     asyncio.run(main())

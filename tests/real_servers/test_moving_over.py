@@ -130,6 +130,14 @@ def test_loading_and_unloading_on_kserve(native, kserves, protocol):
     assert failure_of(client.load_model, "absent").attempts[-1].kind == "first"
 
 
+def test_a_model_that_someone_else_has_unloaded_everywhere_stays_unloaded(native, kserves):
+    name, client = next(_names), native(url(kserves, "v2-http"), "v2-http", policy=PATIENT)
+    client.load_model(name)
+    for each in kserves:
+        native(each.http_address, "kserve-v1").unload_model(name)
+    assert failure_of(client.infer, name, ONE).reason is Reason.UNKNOWN_MODEL and name not in client.list_models()
+
+
 def test_a_replica_that_has_lost_a_model_gets_it_again(native, kserves):
     name, client = next(_names), native(url(kserves, "v2-http"), "v2-http", policy=PATIENT)
     client.load_model(name)
@@ -166,6 +174,9 @@ def test_torchserves_management(native, torchserves):
         assert [len(each.metadata(name)["workers"]) for each in singles] == [workers] * 2
     admin.unload_model(name)
     assert [each.list_models() for each in singles] == [["echo"]] * 2
+    assert failure_of(admin.load_model, "echo", parameters={"url": "echo"}).status() == "409"
+    assert failure_of(admin.unload_model, "echo").reason is Reason.NOT_ALLOWED, "a load that failed makes no owner"
+    assert "protocol" not in str(failure_of(admin.scale_workers, "absent", 1))
     assert "absent.mar" in failure_of(admin.load_model, "absent").message()
     if not native.is_async:
         (token := CancelToken()).cancel()
@@ -178,8 +189,12 @@ def test_the_other_wire(native, kserve, torchserve):
             (f"http://{server.http_address}", "v2-grpc", "protocol='v2-http'"),
             (server.address, "v2-http", "protocol='v2-grpc'"),
         ):
-            error = failure_of(native(address, protocol, policy=PATIENT).infer, "async", ONE)
-            assert error.reason is Reason.CALLER_ERROR and advised in str(error)
+            client = native(address, protocol, policy=PATIENT)
+            for error in (
+                failure_of(client.infer, "async", ONE),
+                *map(failure_of, [client.list_models, client.is_ready]),
+            ):
+                assert error.reason is Reason.CALLER_ERROR and advised in str(error)
 
 
 def test_the_other_servers_protocol(native, kserve, torchserve):
@@ -187,6 +202,10 @@ def test_the_other_servers_protocol(native, kserve, torchserve):
         native(f"{kserve.http_address}/ml", "torchserve-http").predict, "async", b"", query_params={"key": "secret"}
     )
     assert "POST /ml/predictions/async, with protocol='torchserve-http'" in str(error) and "secret" not in str(error)
+    assert "end the address sooner" in str(
+        failure_of(native(f"{kserve.http_address}/v1", "kserve-v1").predict, "async", {})
+    )
+    assert "not use TLS" in str(failure_of(native(f"https://{kserve.http_address}", "kserve-v1").predict, "async", {}))
     assert "'torchserve-grpc'" in str(failure_of(native(torchserve.address).infer, "echo", ONE))
     assert "'v2-http'" in str(failure_of(native(kserve.address).list_models))
     with pytest.raises(NotImplementedError, match="over gRPC; use 'v2-http'"):

@@ -53,7 +53,7 @@ def test_a_result_says_who_answered(replicas, native, protocol):
         assert (result.id, result.model_version) == ("seven" * (number % 2), "1")
         assert name_of(replicas, result) and isinstance(result, Outputs) and isinstance(result, dict)
     assert (result.attempts[-1].replica, result.attempts[-1].outcome) == (result.replica, Outcome.SUCCESS)
-    assert protocol == "v2-grpc" or result.headers["content-type"] == "application/octet-stream"
+    assert protocol == "v2-grpc" or result.headers["Content-Type"] == "application/octet-stream"
     copy = pickle.loads(pickle.dumps(result))
     assert (copy.replica, copy.attempts, copy.headers, copy.id) == (
         result.replica,

@@ -17,7 +17,7 @@ from ..._core.terms import Ending, Kind, Question
 from ..._records import Attempt, Outcome, Reason
 from ...policy import Policy
 from .state import Key, TritonState
-from .terms import AWAY, ModelState, Operation, TritonSpec
+from .terms import AWAY, ModelState, Needless, Operation, TritonSpec
 
 # A load can keep Triton from answering probes, so this much silence is waited out before the plan goes on without it.
 LOAD_PATIENCE = 30.0
@@ -61,7 +61,7 @@ class _Operation:
         first = yield from self._try_on_one()
         if first.reason is not None:
             return [first]
-        self._state.add_model(name, self._request)
+        earlier = self._state.add_model(name, self._request, may_lack_index=self._spec.may_lack_index)
         others = self._reachable(but=first)
         ready = yield [Step(_direct(Kind.QUERY, each, name), Question.MODEL_READY) for each in others]
         serving = [each for each, answer in zip(others, ready, strict=True) if answer.reply is True]
@@ -69,6 +69,9 @@ class _Operation:
         for each in serving:  # one at a time, so that a bad reload does not reach them all
             if not _failures(endings):
                 endings |= yield from self._send_to([each])
+        if not _has_changed(first, endings):  # so the model is not this process's to unload or restore
+            self._state.take_back(name, earlier)
+            return self._conclude(None, first, endings)
         for each in [self._connection_of(first), *endings]:
             self._state.installed(each, name, self._clock())
         return self._conclude((Operation.LOAD, name), first, endings)
@@ -85,8 +88,11 @@ class _Operation:
         first = yield from self._try_on_one()
         if first.reason is not None:
             return [first]
-        self._state.add_model(name, self._request, unloaded_at=self._clock())
+        earlier = self._state.add_model(name, self._request, unloaded_at=self._clock())
         endings = yield from self._send_to(self._reachable(but=first))
+        if self._spec.version or not _has_changed(first, endings):  # what was loaded under that name still holds
+            self._state.take_back(name, earlier)
+            return self._conclude(None, first, endings)
         return self._conclude((Operation.LOAD, name), first, endings)
 
     def update_settings(self) -> Plan:
@@ -156,10 +162,11 @@ class _Operation:
         ]
         return dict(zip(listed, endings, strict=True))
 
-    def _conclude(self, key: Key, first: Ending, endings: dict[Connection, Ending]) -> list[Ending]:
-        """Replicas that were away get the change later. One that refused it fails the call."""
+    def _conclude(self, key: Key | None, first: Ending, endings: dict[Connection, Ending]) -> list[Ending]:
+        """Replicas that were away get the change later, if it has a `key`. One that refused it fails the call."""
         failures, asked = _failures(endings), self._connection_of(first)
-        for each in self._state.everyone():
+        for each in () if key is None else self._state.everyone():
+            assert key is not None
             if each is asked or (each in endings and not _was_away(endings[each])):
                 if key[0] is Operation.LOAD:  # an older load is void, but an older setting may still be needed
                     self._state.drop(each, key)
@@ -203,6 +210,15 @@ def _should_load(
     if ModelState.UNLOADED in found and ModelState.READY not in found:
         state.model_withdrawn(name)
         return False
+    entry = state.entries.get((Operation.LOAD, name))
+    restarts = None if entry is None else entry.restarts
+    if only_if_absent and restarts is not None and not any(isinstance(each.reply, Mapping) for each in answers):
+        # Without an index, only a restart or another replica's copy shows that it was not unloaded on purpose.
+        ready = yield [Step(_direct(Kind.QUERY, each, name), Question.MODEL_READY) for each in asked[1:]]
+        has_restarted = restarts.get(connection.endpoint) != connection.endpoint.times_unreachable
+        if not (has_restarted or any(each.reply is True for each in ready)):
+            state.model_withdrawn(name)
+            return False
     # Many workers notice the same restart, and Triton would load the model once for each.
     return not only_if_absent or found[0] in (None, ModelState.OTHER)
 
@@ -216,6 +232,10 @@ def _reachable(state: TritonState, now: float, *, is_change: bool) -> list[Conne
 def _direct(kind: Kind, connection: Connection, subject: str = "", *, patience: float = 0.0) -> TritonSpec:
     route = connection.route
     return TritonSpec(kind, address=route.address, priority=route.priority, subject=subject, patience=patience)
+
+
+def _has_changed(first: Ending, others: dict[Connection, Ending]) -> bool:
+    return any(each.reason is None and not isinstance(each, Needless) for each in (first, *others.values()))
 
 
 def _was_away(ending: Ending) -> bool:

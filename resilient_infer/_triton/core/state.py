@@ -7,6 +7,7 @@ set them up are kept, and replayed by `plans.restore`. This runs under the clust
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 
@@ -31,6 +32,8 @@ Key = tuple[Operation, str]  # a model is under LOAD, whether it was last loaded
 class Entry:
     requests: tuple[object, ...]
     unloaded_at: float | None = None
+    # If its server may lack an index: how often each endpoint had been unreachable when the model was loaded.
+    restarts: Mapping[Endpoint, int] | None = None
     losses: Counter[Connection] = field(default_factory=Counter)  # in a row, while it was being restored
 
     def record(self, connection: Connection, failure: Outcome | None) -> None:
@@ -102,8 +105,21 @@ class TritonState:
 
     # Models
 
-    def add_model(self, name: str, request: object, *, unloaded_at: float | None = None) -> None:
-        self.entries[Operation.LOAD, name] = Entry((request,), unloaded_at)
+    def add_model(
+        self, name: str, request: object, *, unloaded_at: float | None = None, may_lack_index: bool = False
+    ) -> Entry | None:
+        """Returns what it replaces, for `take_back`."""
+        restarts = (
+            {each.endpoint: each.endpoint.times_unreachable for each in self.everyone()} if may_lack_index else None
+        )
+        earlier = self.entries.get((Operation.LOAD, name))
+        self.entries[Operation.LOAD, name] = Entry((request,), unloaded_at, restarts)
+        return earlier
+
+    def take_back(self, name: str, earlier: Entry | None) -> None:
+        self.entries.pop((Operation.LOAD, name), None)
+        if earlier is not None:
+            self.entries[Operation.LOAD, name] = earlier
 
     def is_ours(self, name: str) -> bool:
         return (Operation.LOAD, name) in self.entries

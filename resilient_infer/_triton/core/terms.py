@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..._core.terms import CallSpec, Route, Verdict
+from ..._core.terms import CallSpec, Ending, Route, Verdict
 from ..._records import Outcome
 
 # These say that a server was not there for a request, and not what it thinks of it.
@@ -65,11 +65,16 @@ class TritonSpec(CallSpec):
     priority: int | None = None  # of the part that has the address, where that is known
     # With an address: for how long its plan waits for a stuck attempt, before it goes on without that endpoint.
     patience: float = 0.0
+    may_lack_index: bool = False  # its server may be one that cannot say whether a model was unloaded on purpose
 
     @classmethod
     def of(cls, spec: CallSpec) -> TritonSpec:
         """The spec itself if it is one of these, and otherwise a copy that depends on no state."""
         return spec if isinstance(spec, cls) else cls(*(getattr(spec, name) for name in CallSpec.__slots__))
+
+
+class Needless(Ending):
+    """The server was in that state already, and has changed nothing."""
 
 
 @dataclass(frozen=True, slots=True)

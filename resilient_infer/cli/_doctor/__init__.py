@@ -78,7 +78,7 @@ def _prepare(options: argparse.Namespace, protocol: str) -> Exam:
     headers = checked({name.strip(): value.strip() for name, _, value in pairs})
     target = options.target.strip()
     given = Tls(ca=options.ca, certificate=options.cert, key=options.key, server_name=options.server_name)
-    uses_tls = options.tls or given != Tls() or parse_url(target, http=not protocol.endswith("grpc")).tls
+    uses_tls = options.tls or given != Tls() or parse_url(target, http=not ALL_PROTOCOLS[protocol]().is_grpc).tls
     tls = given if uses_tls else None
     if protocol == OPENAI:
         session, base_url = open_openai(target, tls)

@@ -73,15 +73,15 @@ def _on_port(exam: Exam, port: Port) -> Iterator[Advice]:
         yield problem("tls-needed", "The port expects TLS. Add --tls or --ca here, and turn TLS on in the client.")
     if port.is_plain and exam.tls is not None:
         yield problem("tls-unexpected", "The port does not speak TLS. Turn TLS off, or use the port that has it.")
-    if port.speaks_grpc and not port.speaks_http and exam.protocol == OPENAI:
+    if port.speaks_only_other(is_grpc=False) and exam.protocol == OPENAI:
         yield problem("grpc-port", "This is a gRPC port. OpenAI's protocol is served over HTTP, on another port.")
-    elif port.speaks_grpc and not port.speaks_http and not exam.is_grpc:
+    elif port.speaks_only_other(is_grpc=False) and not exam.is_grpc:
         yield problem(
             "grpc-port",
             f"This is a gRPC port, used as HTTP. Use a gRPC client (--protocol {family}-grpc), or the HTTP port, "
             "which by default is 8000 for Triton and 8080 for KServe, MLServer and TorchServe.",
         )
-    if port.speaks_http and not port.speaks_grpc and exam.is_grpc:
+    if port.speaks_only_other(is_grpc=True) and exam.is_grpc:
         yield problem(
             "http-port",
             f"This is an HTTP port, used as gRPC. Use an HTTP client (--protocol {family}-http), or the gRPC port, "

@@ -69,7 +69,7 @@ class Exam(ABC):
 
     @property
     def is_grpc(self) -> bool:
-        return self.protocol.endswith("grpc")
+        return self.session.runtime.protocol.is_grpc
 
     @property
     def can_ask_about_model(self) -> bool:
@@ -143,7 +143,7 @@ class Visit:
         return False
 
     def _other_protocol(self) -> str:
-        alike = (name for name in ALL_PROTOCOLS if name.endswith("grpc") == self._exam.is_grpc)
+        alike = (name for name in ALL_PROTOCOLS if ALL_PROTOCOLS[name]().is_grpc == self._exam.is_grpc)
         return next((name for name in alike if self._readiness(ALL_PROTOCOLS[name](), "")[0] == "ready"), "")
 
     def _has_openai_below(self) -> bool:
