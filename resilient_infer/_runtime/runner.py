@@ -44,6 +44,7 @@ class CallRunner(ABC):
     _stepping: AbstractContextManager[object] = nullcontext()  # a lock, where two threads could step at once
     _is_starting = False
     _rejections = 0
+    _sent_headers: Headers = ()
     _lacking: Route | None = None  # where the model was last said to be unknown
     last_error_reply: Reply | None = None  # of a server or a proxy, as against a failure of the connection
 
@@ -160,7 +161,7 @@ class CallRunner(ABC):
 
     def head(self, attempt: Attempt) -> tuple[Headers, float | None, Sent | None]:
         """The headers, the time limit and `sent` for the transport. This runs the caller's plugin, which may block."""
-        headers = self.request.headers()
+        self._sent_headers = headers = self.request.headers()
         if self.watch is not None:
             headers = self.watch.attempt_began(self.call, attempt, self.request.message, headers)
         # A time limit on the wire is a cancellation, so an attempt that is to run on has none.
@@ -249,7 +250,7 @@ class CallRunner(ABC):
             return ending
         deadline = min(self._deadline, deadline_after(LIST_TIMEOUT))
         try:
-            headers = self.request.headers()
+            headers = self._sent_headers
             advice = runtime.diagnosis.on_models(
                 route,
                 headers,
