@@ -34,11 +34,13 @@ def error_for(
     if reply is None:
         message = str(native_error(ending, is_grpc=False))
     else:
-        message = str(raised) if raised else openai_words(reply) or error_text(reply)
+        message = str(raised) if raised else openai_words(reply) or reply.advice or error_text(reply)
     if last_error is not None and last_error is not reply and (words := openai_words(last_error)):
         message += f". Before that, a server had said: {words}"
     if delivered is not None and delivered.chunks:
         amount = f"{delivered.characters} characters in {delivered.chunks} chunks"
+        if reply is not None and ending.reason in (Reason.OUTAGE, Reason.DEADLINE):
+            message = f"{ending.reason.value}. Before that: {message}"
         message = f"the stream was cut after {amount} had been delivered, and was not resumed: {message}"
     error = _type_for(ending.reason, reply)(message, request=request)
     error.__cause__ = InferenceError(message, reason=ending.reason, attempts=ending.attempts)
