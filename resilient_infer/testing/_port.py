@@ -89,7 +89,14 @@ class Port:
         connection = asyncio.create_task(self._serve(_prepared(client), handler))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
-        connection.add_done_callback(lambda _: client.close())
+        connection.add_done_callback(lambda _: self._close(client))
+
+    def _close(self, client: socket.socket) -> None:
+        """Bytes that have only just arrived would turn the close into a reset, and so change the client's error."""
+        if self._thawed.is_set():  # a frozen process does leave them unread
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_WR)
+        client.close()
 
     async def _serve(self, client: socket.socket, handler: Handler) -> None:
         with contextlib.suppress(OSError):
