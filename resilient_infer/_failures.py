@@ -10,7 +10,7 @@ from collections.abc import Callable
 import grpc
 
 from ._codec.errors import Malformed, NoData
-from ._core.terms import Ending
+from ._core.terms import WITHDRAWN, Ending
 from ._error_types import MalformedReplyError, NoDataError, also_of_type
 from ._protocols.base import ANY_STATUS
 from ._protocols.http_status import error_text, json_object
@@ -47,7 +47,7 @@ _GRPC_STATUSES = {
     **dict.fromkeys(SHED, "RESOURCE_EXHAUSTED"),
 }
 # The client itself ended these calls, so they must not look like a failure to connect.
-_ENDED_BY_THE_CLIENT = (Reason.CANCELLED, Reason.CLOSED, Reason.NOT_ALLOWED, Reason.TOO_MANY_WAITERS)
+_ENDED_BY_THE_CLIENT = (*WITHDRAWN, Reason.NOT_ALLOWED, Reason.TOO_MANY_WAITERS)
 
 STOCK_GRPC_UNDECODABLE = Reply("INTERNAL", message="Exception deserializing response!")
 _STOCK_HTTP_EMPTY = "client received an empty response from the server."

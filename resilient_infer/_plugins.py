@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from time import monotonic
+from functools import partial
 from typing import Any
 
 from tritonclient._request import Request
 
-from ._transport.base import FRESH_FOR, Headers
+from ._transport.base import Headers, peek
 
 Plugin = Callable[[Request], object]
 
@@ -23,20 +23,18 @@ def apply_plugin(plugin: Plugin | None, headers: Mapping[str, Any] | None = None
 class PluginHeaders:
     """Iterates as the headers of a call's first attempt. Calling it gives those for the next attempt."""
 
-    __slots__ = ("_first", "_fresh_until", "_given", "_plugin")
+    __slots__ = ("_first", "_next")
 
     def __init__(self, plugin: Plugin | None, headers: Mapping[str, Any] | None) -> None:
-        self._plugin = plugin
-        self._given = dict(headers) if headers else None
-        # Run here, so that the plugin sees the caller's thread and its errors reach the caller.
-        self._first = apply_plugin(plugin, headers) if plugin is not None or headers else ()
-        self._fresh_until = 0.0 if plugin is None else monotonic() + FRESH_FOR
+        self._first: Headers
+        self._next: Callable[[], Headers] | None = None
+        if plugin is None:
+            self._first = apply_plugin(None, headers) if headers else ()
+        else:  # it is run here, so that it sees the caller's thread and its errors reach the caller
+            self._first, self._next = peek(partial(apply_plugin, plugin, dict(headers or {})))
 
     def __call__(self) -> Headers:
-        if self._plugin is None:
-            return self._first
-        fresh_until, self._fresh_until = self._fresh_until, 0.0
-        return self._first if monotonic() < fresh_until else apply_plugin(self._plugin, self._given)
+        return self._first if self._next is None else self._next()
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._first)

@@ -20,14 +20,18 @@ def describe_input(tensor: Description, parameters: Mapping[str, Any], data: lis
     return {**described, **({"parameters": parameters} if parameters else {}), "data": data}
 
 
+def parse_length(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
 def split_body(body: bytes | memoryview, json_length: object) -> tuple[bytes, memoryview]:
     """The JSON, and the bytes that follow it. `json_length` is the value of the header that says where, or None."""
     length = len(body)
     if json_length is not None:
-        text = str(json_length)
-        if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= length):
+        stated = parse_length(text := str(json_length))
+        if stated is None or stated > length:
             raise Malformed(f"it has {length} bytes, and says that {text:.20} of them are JSON")
-        length = int(text)
+        length = stated
     return bytes(body[:length]), memoryview(body)[length:]
 
 

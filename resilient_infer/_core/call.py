@@ -20,12 +20,12 @@ from .cluster import Cluster
 from .effects import CountFailure
 from .endpoints import Attempt, Candidate
 from .events import CallFailed, Resent
-from .terms import CallSpec, Ending, Kind, Verdict
+from .terms import WITHDRAWN, CallSpec, Ending, Kind, Verdict
 
 MAX_HISTORY = 64  # a long wait makes a free attempt every second or so; the first and last halves are kept
 
 _OF_OVERLOAD = (Outcome.BUSY, Outcome.DEADLINE)
-_CALLERS_OWN = (Reason.CALLER_ERROR, Reason.CANCELLED, Reason.CLOSED)
+_CALLERS_OWN = (Reason.CALLER_ERROR, *WITHDRAWN)
 
 
 class Call(ABC):
@@ -53,7 +53,7 @@ class Call(ABC):
             self.limit_class = (latency, round(log2(timeout)))
         self.runs_model = self.latency is not None or spec.kind is Kind.STREAM
         if self.runs_model:
-            self.resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
+            self.resendable = spec.is_idempotent(policy)
         else:
             self.resendable = bool(spec.idempotent) if spec.kind is Kind.REQUEST else spec.kind is not Kind.CONTROL
 

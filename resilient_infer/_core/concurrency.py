@@ -24,7 +24,7 @@ from math import exp, inf, log
 from typing import NamedTuple
 
 from .deadline_limit import SPREAD
-from .terms import Ending
+from .terms import SHORTEST_DURATION, Ending
 
 START_GROWTH, CLIMB = 8.0, 4.0  # in one step; a batcher of 64 is full after one batch
 PROBED = 2 / 3  # of the level; a deeper probe would cost a batcher more than it tells
@@ -135,7 +135,7 @@ class Concurrency:
         elif ticket.is_measured:
             trial.ended += 1
             if ending.reason is None:
-                latency, on_wire = max(now - ticket.sent_at, 1e-6), max(ending.duration, 1e-6)  # clocks can be coarse
+                latency, on_wire = max(now - ticket.sent_at, SHORTEST_DURATION), max(ending.duration, SHORTEST_DURATION)
                 trial.record(ticket.load, latency, on_wire, is_full=2 * ticket.load > self._level)
             if not trial.is_open and trial.ended >= ENOUGH_ENDED * trial.sent:
                 self._trial = _Trial(self._conclude(trial, now) if trial.answered else trial.phase)

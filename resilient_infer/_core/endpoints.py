@@ -24,7 +24,7 @@ from .latency import Latency
 from .limits import Limits, Ticket
 from .liveness import Liveness
 from .output import Output
-from .terms import Finding, Route, Verdict
+from .terms import SHORTEST_DURATION, Finding, Route, Verdict
 from .weights import Errors, Slowness, blend
 
 # Probes and lookups stop this long after the last call, so that a fleet can scale to zero.
@@ -398,7 +398,7 @@ class Attempt:
     def record_duration(self, now: float) -> None:
         assert self.latency is not None
         candidate, endpoint, model = self.candidate, self.connection.endpoint, self.candidate.model
-        duration = (now - self.started) or 1e-6  # a coarse clock can read zero
+        duration = (now - self.started) or SHORTEST_DURATION
         is_limited = now < model.limited_until and now < candidate.hosted.limits.active_until(self._ticket)
         self.latency.record(duration, is_queued=is_limited and candidate.hosted.in_flight > 0)
         endpoint.latency = blend(endpoint.latency or duration, duration)

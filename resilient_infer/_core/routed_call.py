@@ -19,7 +19,7 @@ from .cancellation import MAX_ABANDONED
 from .endpoints import Attempt, Candidate
 from .events import HedgeWithheld
 from .retries import Retries
-from .terms import Scope, Verdict
+from .terms import SHORTEST_DURATION, Scope, Verdict
 
 
 class RoutedCall(Call):
@@ -39,7 +39,7 @@ class RoutedCall(Call):
         if verdict.outcome is Outcome.SUCCESS:
             cluster.outliers.succeeded(attempt, now, is_awaited=True)
             if self.spec.affinity is not None and attempt.latency is not None:
-                attempt.latency.queueing.record((now - attempt.started) or 1e-6, attempt.ahead)
+                attempt.latency.queueing.record((now - attempt.started) or SHORTEST_DURATION, attempt.ahead)
             if cluster.outages.current:
                 cluster.outages.ended(self.model)
             self._answer(attempt, reply, now)

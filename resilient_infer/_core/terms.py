@@ -8,6 +8,12 @@ from math import inf
 from typing import NamedTuple
 
 from .._records import Attempt, AttemptKind, Outcome, Reason
+from ..policy import Policy
+
+# The caller has stopped waiting for the answer: of its own accord, or for want of time too.
+WITHDRAWN = (Reason.CANCELLED, Reason.CLOSED)
+CUT_SHORT = (Reason.DEADLINE, *WITHDRAWN)
+SHORTEST_DURATION = 1e-6  # a coarse clock can read zero, and durations are divided by
 
 
 class Kind(Enum):
@@ -54,6 +60,9 @@ class CallSpec:
     bulk: Bulk | None = None
     queues_untimed: bool = False  # its timeout does not run while it queues here for a healthy endpoint
     heeds_failures: bool = False  # a health method that takes no endpoint's word against what calls have found there
+
+    def is_idempotent(self, policy: Policy) -> bool:
+        return policy.idempotent if self.idempotent is None else self.idempotent
 
 
 class Route(NamedTuple):

@@ -10,17 +10,17 @@ from typing import Any
 
 import httpx
 
+from .._codec.v2_http import parse_length
 from .._conditions import Condition
 from .._core.affinity import key_for
-from .._core.terms import Ending, Kind
+from .._core.terms import CUT_SHORT, WITHDRAWN, Ending, Kind
 from .._llm.answer import ErrorEvent
 from .._llm.body import TokenBody
 from .._records import Reason
 from .._runtime.body import Body, Reader
 from .._runtime.request import Request, checked_timeout, deadline_after
 from .._runtime.runner import CallRunner
-from .._transport.base import Headers, Reply, host_in
-from .._transport.http_reply import parse_length
+from .._transport.base import SHORTEST_WAIT, Headers, Reply, host_in
 from .._transport.http_terms import HttpMessage, Timeouts, status_code
 from .._transport.http_upload import Upload
 from .._transport.streamed import Head
@@ -29,10 +29,9 @@ from .routes import OPENAI, Reading, route_of
 from .sessions import Sessions
 
 LARGEST_FORM = 64 << 20  # bytes; files of up to this size are read into memory, so that they can be sent again
-SHORTEST_TIMEOUT = 1e-3  # to a socket, a limit of zero means something else
 
 # After these, an earlier error reply would hide what happened last: the request may have run, or the caller gave up.
-_OUTWEIGH_A_REPLY = (Reason.NOT_IDEMPOTENT, Reason.DEADLINE, Reason.CANCELLED, Reason.CLOSED)
+_OUTWEIGH_A_REPLY = (Reason.NOT_IDEMPOTENT, *CUT_SHORT)
 
 
 class Call:
@@ -59,8 +58,7 @@ class Call:
             spec.reply_limit = read or inf
         elif spec.kind is Kind.CHECK:
             spec.has_own_timeout = read is not None
-        if spec.idempotent is None:
-            spec.idempotent = policy.idempotent
+        spec.idempotent = spec.is_idempotent(policy)
         spec.affinity = key_for(given.extensions.get("affinity"))
         if spec.affinity is None and route.prompt is not None and policy.prefix_affinity:
             spec.affinity = route.prompt.affinity
@@ -107,7 +105,7 @@ class Call:
         if self._tokens is None:
             raise error_for(ending, self._given)
         delivered = self._tokens.delivered()
-        if ending.reason not in (Reason.CANCELLED, Reason.CLOSED):
+        if ending.reason not in WITHDRAWN:
             finish, is_whole = self._tokens.withheld_finish()
             yield from filter(None, [finish])
             if finish and is_whole:
@@ -145,7 +143,7 @@ def _can_be_kept(stream: object, length: int | None) -> bool:
 
 def _limit(timeout: object) -> float | None:
     seconds = checked_timeout("a timeout", timeout)
-    return None if seconds is None or deadline_after(seconds) == inf else max(seconds, SHORTEST_TIMEOUT)
+    return None if seconds is None or deadline_after(seconds) == inf else max(seconds, SHORTEST_WAIT)
 
 
 def _headers(request: httpx.Request, *, is_read_here: bool) -> Headers:

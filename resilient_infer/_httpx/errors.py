@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import httpx
 
-from .._core.terms import Ending
+from .._core.terms import WITHDRAWN, Ending
 from .._failures import SHED, native_error
 from .._llm.splice import Diverged
 from .._llm.transcript import Transcript
@@ -50,7 +50,7 @@ def error_for(
 def _type_for(reason: Reason, reply: Reply | None) -> type[httpx.TransportError]:
     if reason in SHED:
         return httpx.PoolTimeout
-    if reason in (Reason.CANCELLED, Reason.CLOSED):
+    if reason in WITHDRAWN:
         return httpx.ReadError
     if reply is None:
         return httpx.ReadTimeout if reason is Reason.DEADLINE else httpx.ConnectError

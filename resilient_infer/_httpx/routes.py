@@ -10,15 +10,15 @@ from urllib.parse import unquote
 
 import httpx
 
+from .._codec.v2_http import parse_length
 from .._core.terms import CallSpec, Kind
 from .._llm.prompt import Prompt
 from .._native.payloads import EXPLAIN, SEQUENCE_HEADERS
 from .._native.sessions import FAMILIES
-from .._protocols import openai, verbatim
+from .._protocols import openai, paths, triton, verbatim
 from .._protocols.base import ServerProtocol
 from .._protocols.http_status import json_object
 from .._transport.base import Reply
-from .._transport.http_reply import parse_length
 from .._transport.http_terms import JSON_LENGTH
 
 
@@ -60,22 +60,25 @@ class Route(NamedTuple):
     prompt: Prompt | None = None
 
 
-_MODEL = r"models/(?P<model>[^/:]+)(/versions/(?P<version>[^/:]+))?"
 _PREFIX = r"(?P<prefix>(/.*?)??)"
 _KNOWN = [
-    (methods, re.compile(_PREFIX + pattern), api, kind, reading)
-    for methods, pattern, api, kind, reading in (
-        (("POST",), rf"/v2/{_MODEL}/(infer|generate)", V2, Kind.INFER, Reading.WHOLE),
-        (("POST",), rf"/v2/{_MODEL}/generate_stream", V2, Kind.STREAM, Reading.FIRST_PIECE),
-        (("GET",), rf"/v2/({_MODEL}/ready|health/(live|ready))", V2, Kind.CHECK, Reading.WHOLE),
-        (("GET",), rf"/v2/{_MODEL}(/config)?", V2, Kind.REQUEST, Reading.WHOLE),
-        (("POST",), rf"/v1/{_MODEL}:predict", KSERVE_V1, Kind.INFER, Reading.WHOLE),
-        (("POST",), rf"/v1/{_MODEL}:explain", KSERVE_V1, EXPLAIN, Reading.WHOLE),
-        (("GET",), rf"/v1/{_MODEL}", KSERVE_V1, Kind.CHECK, Reading.WHOLE),
+    (method, re.compile(f"{_PREFIX}/{pattern}"), api, kind, reading)
+    for method, pattern, api, kind, reading in (
+        ("POST", paths.V2_INFER, V2, Kind.INFER, Reading.WHOLE),
+        ("POST", paths.V2_GENERATE, V2, Kind.INFER, Reading.WHOLE),
+        ("POST", paths.V2_STREAM, V2, Kind.STREAM, Reading.FIRST_PIECE),
+        ("GET", rf"v2/({paths.MODEL}/ready|health/(live|ready))", V2, Kind.CHECK, Reading.WHOLE),
+        ("GET", rf"v2/{paths.MODEL}(/config)?", V2, Kind.REQUEST, Reading.WHOLE),
+        ("POST", paths.V1_PREDICT, KSERVE_V1, Kind.INFER, Reading.WHOLE),
+        ("POST", paths.V1_EXPLAIN, KSERVE_V1, EXPLAIN, Reading.WHOLE),
+        ("GET", rf"v1/{paths.MODEL}", KSERVE_V1, Kind.CHECK, Reading.WHOLE),
     )
 ]
 # Other APIs have paths like these, with side effects. So they count only right below the target's own path.
-_TORCHSERVE = re.compile(r"/(predictions|explanations)/(?P<model>[^/]+)(/(?P<version>[^/]+))?")
+_TORCHSERVE = (
+    (re.compile(f"/{paths.TORCHSERVE_PREDICT}"), Kind.INFER),
+    (re.compile(f"/{paths.TORCHSERVE_EXPLAIN}"), EXPLAIN),
+)
 _OPENAI = re.compile(_PREFIX + r"(/v1)?/(?P<route>chat/completions|completions|embeddings)")
 # The field that shows a request to be OpenAI's, and the name of its task.
 _TASKS = {
@@ -83,7 +86,7 @@ _TASKS = {
     "completions": ("prompt", "text_completion"),
     "embeddings": ("input", "embeddings"),
 }
-_STATEFUL = (b'"sequence_id"', b'"shared_memory_region"')
+_STATEFUL = [b'"%b"' % each for each in (triton.SEQUENCE_MARK, triton.SHARED_MEMORY_MARK)]
 
 
 def route_of(request: httpx.Request, body: bytes | None, base_path: str, *, is_openai_sdk: bool) -> Route:
@@ -97,14 +100,13 @@ def route_of(request: httpx.Request, body: bytes | None, base_path: str, *, is_o
 
 
 def _look_up(method: str, path: str, body: bytes | None, base_path: str) -> Route | None:
-    for methods, pattern, api, kind, reading in _KNOWN:
-        if method in methods and (match := pattern.fullmatch(path)):
+    for its_method, pattern, api, kind, reading in _KNOWN:
+        if method == its_method and (match := pattern.fullmatch(path)):
             return Route(api, match["prefix"], _spec(kind, match), reading)
     prefix = base_path if path.startswith(f"{base_path}/") else ""
-    if method in ("POST", "PUT") and (match := _TORCHSERVE.fullmatch(path, len(prefix))):
-        return Route(
-            TORCHSERVE, prefix, _spec(Kind.INFER if match[1] == "predictions" else EXPLAIN, match), Reading.FIRST_PIECE
-        )
+    for pattern, kind in _TORCHSERVE if method in ("POST", "PUT") else ():
+        if match := pattern.fullmatch(path, len(prefix)):
+            return Route(TORCHSERVE, prefix, _spec(kind, match), Reading.FIRST_PIECE)
     if method == "GET" and path[len(prefix) :] in ("/ping", "/health"):
         return Route(TORCHSERVE if path.endswith("/ping") else PLAIN, prefix, CallSpec(Kind.CHECK), Reading.WHOLE)
     return _of_openai(match, _fields(body)) if method == "POST" and (match := _OPENAI.fullmatch(path)) else None

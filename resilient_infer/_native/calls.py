@@ -18,11 +18,12 @@ from .._core.affinity import Affinity, key_for
 from .._core.terms import CallSpec, Ending, Kind, Question
 from .._failures import native_decoding_error, native_error
 from .._protocols.http_status import error_text
+from .._protocols.paths import is_segment
 from .._records import Reason
 from .._runtime.body import Body
 from .._runtime.request import Request, checked_timeout
 from .._runtime.session import Session
-from .._transport.base import Headers, Reply, host_in
+from .._transport.base import Headers, Reply, host_in, peek
 from .._triton.core.terms import SequenceStep, TritonSpec
 from . import advice, headers
 from .codec import Ask, Codec, Encoded, checked_query, no_web_page
@@ -198,7 +199,7 @@ class Calls:
     def spec(self, kind: Kind, model: str | None, options: Options) -> CallSpec:
         if model is not None and not isinstance(model, str):
             raise TypeError(f"model must be a name, not a {type(model).__name__}")
-        if model == "" or (model and not self.is_grpc and ("/" in model or model in (".", ".."))):
+        if model == "" or (model and not self.is_grpc and not is_segment(model)):
             raise ValueError(f"{model!r} cannot be the name of a model")
         if (version := options.version) is None:
             return CallSpec(kind, model or "")
@@ -240,7 +241,7 @@ class Calls:
             request.refresh = refresh
             request.host = None if self.is_grpc else host_in(latest[0])
         elif not self.is_grpc:
-            first, request.headers = headers.peek(request.headers)
+            first, request.headers = peek(request.headers)
             request.host = host_in(first)
         if own is not tuple:
             self.session.runtime_for(request.host).probe_headers = own

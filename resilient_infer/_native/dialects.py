@@ -6,7 +6,6 @@ Trying one encoding and falling back would not do: TorchServe runs the model on 
 from __future__ import annotations
 
 import contextlib
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from typing import Any
 
 from .._codec.errors import Malformed
 from .._codec.tensors import Tensor
+from .._protocols.base import is_at_least
 from .._protocols.v2 import name_and_version
 from .._transport.base import Headers, Reply
 
@@ -77,8 +77,7 @@ def dialect_of(metadata: dict[str, Any]) -> Dialect:
     is_listed = isinstance(extensions, list) and "binary_tensor_data" in extensions
     in_python = Dialect(is_listed, drops_float_parameters=True, lacks_bfloat16=True)
     if name == "kserve":  # it has the extension, and does not list it
-        release = re.match(r"(\d+)\.(\d+)", version)
-        is_recent = release is not None and (int(release[1]), int(release[2])) >= FIRST_KSERVE_WITH_BINARY
+        is_recent = is_at_least(version, FIRST_KSERVE_WITH_BINARY)
         return replace(
             in_python, takes_binary=is_listed or is_recent, reads_inputs_as_lists=True, has_own_repository=True
         )

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from time import monotonic
 from typing import Any, TypeAlias
 
-from .._transport.base import FRESH_FOR, Headers, host_in
+from .._transport.base import Headers, host_in
 from .._transport.http_terms import header_value
 
 GivenHeaders: TypeAlias = (
@@ -51,12 +50,6 @@ def source(given: GivenHeaders, *, may_await: bool) -> Callable[[], Headers]:
         return lambda: checked(given())
     fixed = checked(given)
     return lambda: fixed
-
-
-def peek(for_attempt: Callable[[], Headers]) -> tuple[Headers, Callable[[], Headers]]:
-    """The headers of a call's first attempt, and a source that gives those next unless they have grown stale."""
-    unused, fresh_until = [first := for_attempt()], monotonic() + FRESH_FOR
-    return first, lambda: unused.pop() if unused and monotonic() < fresh_until else for_attempt()
 
 
 def checked(headers: object) -> Headers:

@@ -10,9 +10,8 @@ from time import monotonic
 from typing import Any
 
 from .._core.concurrency import Concurrency, Ticket
-from .._core.terms import Bulk, Ending
+from .._core.terms import WITHDRAWN, Bulk, Ending
 from .._error_types import also_of_type
-from .._records import Reason
 from .._runtime.request import Request
 from .._runtime.session import Session
 from ..errors import InferenceError
@@ -24,8 +23,6 @@ WINDOW = 8
 # the bytes are those of the results that wait for their turn, and of the requests in flight or their likely replies.
 MOST_IN_FLIGHT, MOST_BYTES = 2048, 256 << 20
 RECOUNT_EVERY = 0.1  # seconds between counts of the healthy replicas
-
-_ENDS_THE_JOB = (Reason.CANCELLED, Reason.CLOSED)
 
 
 @dataclass(slots=True, eq=False)
@@ -142,7 +139,7 @@ class Job:
             error.index = entry.index
         else:  # from the caller's own function for headers, say
             vars(error).setdefault("__notes__", []).append(f"raised for the request at index {entry.index} of map")
-        if self._returns_errors and isinstance(error, InferenceError) and error.reason not in _ENDS_THE_JOB:
+        if self._returns_errors and isinstance(error, InferenceError) and error.reason not in WITHDRAWN:
             entry.result = error.with_traceback(None)  # or it would keep its request alive
         else:
             entry.error, self.wants_more = error, False

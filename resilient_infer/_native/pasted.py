@@ -3,51 +3,57 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 from urllib.parse import unquote
 
-from ..discovery._address import split_scheme
+from .._protocols import paths
+from ..discovery._address import OF_A_FILE, split_scheme, split_url
 from ..discovery._failover import Failover
 from ..discovery._target import Url
 
-_MODEL = r"(?P<model>[^/:,]+)(/versions/(?P<version>[^/:,]+))?"
-_TORCHSERVE_MODEL = r"(?P<model>[^/,]+)(/(?P<version>\d[^/,]*))?"
 # Each route, with its protocol and the method that calls it.
 _ROUTES = (
-    (rf"v1/models/{_MODEL}:predict", "kserve-v1", "predict"),
-    (rf"v1/models/{_MODEL}:explain", "kserve-v1", "explain"),
-    (rf"v2/models/{_MODEL}/infer", "v2-http", "infer"),
-    (rf"v2/models/{_MODEL}/generate", "v2-http", "predict"),
-    (rf"v2/models/{_MODEL}/generate_stream", "v2-http", "stream"),
-    (rf"predictions/{_TORCHSERVE_MODEL}", "torchserve-http", "predict"),
-    (rf"explanations/{_TORCHSERVE_MODEL}", "torchserve-http", "explain"),
+    (paths.V1_PREDICT, "kserve-v1", "predict"),
+    (paths.V1_EXPLAIN, "kserve-v1", "explain"),
+    (paths.V2_INFER, "v2-http", "infer"),
+    (paths.V2_GENERATE, "v2-http", "predict"),
+    (paths.V2_STREAM, "v2-http", "stream"),
+    (paths.TORCHSERVE_PREDICT, "torchserve-http", "predict"),
+    (paths.TORCHSERVE_EXPLAIN, "torchserve-http", "explain"),
 )
 
 
 def without_route(url: Url, protocol: str) -> Url:
     """Raises `ValueError`, with the call to write, if the route is another protocol's or holds more than a name."""
-    if isinstance(url, list | tuple):
-        return [_of_one(each, protocol) if isinstance(each, str) else each for each in url]
     if isinstance(url, Failover):
         return Failover(*(without_route(each, protocol) for each in url._targets))
-    if not isinstance(url, str) or "/" not in url:
-        return url
-    return ",".join(_of_one(each, protocol) for each in url.split(","))
+    items = _items(url)
+    servers = [_of_one(each, protocol) for each in items]
+    return url if servers == items else servers
 
 
 def ambiguous_route(url: Url, protocol: str) -> str:
     """One that `without_route` takes off, although it could also be a gateway's prefix."""
-    last = url[-1] if isinstance(url, list | tuple) and url else url
-    found = isinstance(last, str) and re.search(r"[^/]/((predictions|explanations)/[^/,]+)/?\s*$", last)
-    return found[1] if found and protocol == "torchserve-http" and without_route(last, protocol) != last else ""
+    last = "".join(_items(url)[-1:]) if protocol == "torchserve-http" else ""
+    return last.removeprefix(_of_one(last, protocol)).strip("/")
+
+
+def _items(url: Url) -> list[str]:
+    """None of a url that is not text, which is left for its parser to judge."""
+    texts: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
+    return split_url(texts) if all(isinstance(each, str) for each in texts) else []
 
 
 def _of_one(url: str, protocol: str) -> str:
-    text, has_query, _ = url.strip().partition("?")
-    if "@" in text or split_scheme(text)[0] in ("file", "unix", "unix-abstract"):  # a password must not be quoted
+    text, has_query, _ = url.partition("?")
+    if "@" in text or split_scheme(text)[0] in OF_A_FILE:  # a password must not be quoted
         return url
     for route, its_protocol, method in _ROUTES:
         if (found := re.fullmatch(rf"(?P<server>.*[^/])/{route}/?", text)) is None:
             continue
+        if its_protocol == "torchserve-http" and not (found["version"] or "0")[0].isdigit():
+            continue  # that is no version, so the path is a gateway's prefix
         if protocol == its_protocol and not (found["version"] or has_query):
             return found["server"]
         if its_protocol == "torchserve-http" and protocol in ("v2-http", "kserve-v1"):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
 from .._core.terms import Kind
 from .._protocols.messages import TORCHSERVE_SERVICE, PredictionResponse, PredictionsRequest
-from .._protocols.torchserve_api import versioned_path
+from .._protocols.paths import v1_path, versioned_path
 from .._runtime.body import Reader
 from .._transport.base import Headers, Reply
 from .._transport.grpc import GrpcMessage
@@ -39,9 +38,8 @@ class KServeV1Codec(KServeV1Repository):
     def _encode(self, ask: Ask, action: str) -> Encoded[Prediction]:
         if ask.sequence is not None:
             self.lacks("sequences", "Triton and TorchServe have")
-        path = f"v1/models/{quote(ask.model)}" + (f"/versions/{quote(ask.version)}" if ask.version else "")
-        message = HttpMessage("POST", with_query(f"{path}:{action}", ask.query), to_bytes(ask.payload))
-        return Encoded(message, json_prediction, JSON)
+        path = with_query(f"{v1_path(ask.model, ask.version)}:{action}", ask.query)
+        return Encoded(HttpMessage("POST", path, to_bytes(ask.payload)), json_prediction, JSON)
 
 
 class TorchServeHttpCodec(Codec):

@@ -13,7 +13,9 @@ from .._protocols import messages
 from .._protocols.base import Change, replies_in
 from .._protocols.kserve_v1 import KServeV1
 from .._protocols.messages import V2_SERVICE
-from .._protocols.v2 import KSERVE_MODELS, V2Grpc, V2Http, model_path, named_by_kserve
+from .._protocols.paths import model_path
+from .._protocols.triton_streams import config_request
+from .._protocols.v2 import KSERVE_MODELS, SERVER_OVER_GRPC, SERVER_OVER_HTTP, V2Grpc, V2Http, named_by_kserve
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import HttpMessage
@@ -56,8 +58,7 @@ class GrpcRepository(Codec):
         return Encoded(_GrpcChange("RepositoryModelUnload", model, {}, _NOT_LOADED), changed)
 
     def model_config(self, model: str, version: str) -> Encoded[dict[str, Any]]:
-        request = messages.ModelConfigRequest(name=model, version=version)
-        return Encoded(GrpcMessage(V2_SERVICE + "ModelConfig", request.SerializeToString()), triton_config.decode)
+        return Encoded(config_request(model, version), triton_config.decode)
 
 
 class HttpRepository(Codec):
@@ -88,7 +89,7 @@ class KServeV1Repository(HttpRepository):
 
 
 class _Listing(HttpMessage, Choice):
-    question = HttpMessage("GET", "v2")
+    question = SERVER_OVER_HTTP
 
     def __init__(self) -> None:
         index = _HTTP.index_request
@@ -102,7 +103,7 @@ class _Listing(HttpMessage, Choice):
 
 
 class _GrpcChange(GrpcMessage, Choice, Change):
-    question = v2_grpc_messages.SERVER_METADATA
+    question = SERVER_OVER_GRPC
 
     def __init__(self, method: str, model: str, parameters: Mapping[str, Any], needless: tuple[str, ...]) -> None:
         request = messages.RepositoryModelRequest(model_name=model)

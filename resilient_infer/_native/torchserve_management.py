@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .._codec.errors import Malformed
-from .._protocols.torchserve_api import versioned_path
+from .._protocols.paths import versioned_path
 from .._protocols.torchserve_management import ALL_MODELS, registered
 from .._transport.base import Reply
 from .._transport.http_terms import HttpMessage

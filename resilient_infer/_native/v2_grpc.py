@@ -14,6 +14,7 @@ from .._codec.v2_grpc import Raw, raw_positions, read_output
 from .._protocols import messages, triton_streams
 from .._protocols.base import ANY_STATUS
 from .._protocols.messages import V2_SERVICE
+from .._protocols.v2 import SERVER_OVER_GRPC
 from .._runtime.body import Reader, Subrequest
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
@@ -46,7 +47,7 @@ class V2GrpcCodec(GrpcRepository):
 
     def metadata(self, model: str, version: str) -> Encoded[dict[str, Any]]:
         if not model:
-            return Encoded(v2_grpc_messages.SERVER_METADATA, v2_grpc_messages.server_metadata)
+            return Encoded(SERVER_OVER_GRPC, v2_grpc_messages.server_metadata)
         return Encoded(v2_grpc_messages.model_metadata_request(model, version), v2_grpc_messages.model_metadata)
 
 

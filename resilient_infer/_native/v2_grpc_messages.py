@@ -10,11 +10,8 @@ from google.protobuf.message import DecodeError
 from .._codec.errors import Malformed
 from .._protocols import messages
 from .._protocols.messages import V2_SERVICE
-from .._protocols.v2 import as_document
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
-
-SERVER_METADATA = GrpcMessage(V2_SERVICE + "ServerMetadata", b"")
 
 _LATER_FIELDS = ("double_param", "uint64_param")
 _PARAMETER_TAGS = (b"\x08", b"\x10", b"\x1a")  # how an InferParameter begins, and no text does
@@ -51,7 +48,7 @@ def _parameter_field(name: str, value: Any) -> str:
 
 
 def server_metadata(reply: Reply) -> dict[str, Any]:
-    return as_document(parse(messages.ServerMetadataResponse, reply.body))
+    return messages.as_document(parse(messages.ServerMetadataResponse, reply.body))
 
 
 def model_metadata_request(model: str, version: str) -> GrpcMessage:

@@ -13,6 +13,7 @@ from .._codec import tensors
 from .._codec.errors import Malformed
 from .._codec.v2_grpc import TYPED_FIELDS, request_parts, set_typed_contents
 from .._protocols import messages
+from .._protocols.v2 import SERVER_OVER_GRPC
 from .._transport.base import Reply
 from .._transport.grpc import GrpcMessage
 from . import content_types, v2_grpc_messages
@@ -56,7 +57,7 @@ _plain_head = lru_cache(256)(_head)
 class InferRequest(GrpcMessage, Choice):
     """Holds the raw form, which costs one copy and suits Triton. Any other is made from that."""
 
-    question = v2_grpc_messages.SERVER_METADATA
+    question = SERVER_OVER_GRPC
 
     def __init__(self, ask: Ask, parameters: Mapping[str, Any]) -> None:
         inputs = ask.v2_inputs()

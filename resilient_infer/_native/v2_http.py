@@ -14,7 +14,8 @@ from .._codec.decoder import NATIVE
 from .._codec.tensors import Tensor
 from .._codec.v2_http import binary_offsets, describe_input, read_output, split_body
 from .._protocols.base import header
-from .._protocols.v2 import model_path
+from .._protocols.paths import inference_path, model_path
+from .._protocols.v2 import SERVER_OVER_HTTP
 from .._transport.base import Reply
 from .._transport.http_terms import JSON_LENGTH, HttpMessage
 from .codec import JSON, Ask, Encoded, json_object, no_web_page, to_bytes, to_json, with_query
@@ -28,7 +29,6 @@ from .results import details_in
 # The JSON before binary tensors is mostly the same from one reply to the next, so that of recent ones is kept.
 LONGEST_KEPT = 2048
 _recent_object = lru_cache(256)(json_object)
-_inference_path = lru_cache(1024)(partial(model_path, action="infer"))
 _NONE: Mapping[str, Any] = {}
 
 
@@ -53,14 +53,14 @@ class V2HttpCodec(HttpRepository):
         )
 
     def metadata(self, model: str, version: str) -> Encoded[dict[str, Any]]:
-        path = model_path(model, version, "").removesuffix("/") if model else "v2"
-        return Encoded(HttpMessage("GET", path), lambda reply: json_object(reply.body))
+        message = HttpMessage("GET", model_path(model, version, "").removesuffix("/")) if model else SERVER_OVER_HTTP
+        return Encoded(message, lambda reply: json_object(reply.body))
 
 
 class _Inference(HttpMessage, Choice):
     """Holds the binary form, which costs one copy. JSON is made from that, once, if a replica needs it."""
 
-    question = HttpMessage("GET", "v2")
+    question = SERVER_OVER_HTTP
 
     def __init__(self, ask: Ask) -> None:
         inputs = ask.v2_inputs()
@@ -71,9 +71,7 @@ class _Inference(HttpMessage, Choice):
         else:
             head = _plain_document(described, ask.outputs, wants_binary=True)
         parts = [head, *[each.raw for each in inputs]]
-        super().__init__(
-            "POST", with_query(_inference_path(ask.model, ask.version), ask.query), body := b"".join(parts)
-        )
+        super().__init__("POST", with_query(inference_path(ask.model, ask.version), ask.query), body := b"".join(parts))
         self._headers = (("content-type", "application/octet-stream"), (JSON_LENGTH, str(len(head))))
         self.inference_headers = self._headers
         self._inputs = tensors.viewed_in(body, inputs, islice(accumulate(map(len, parts)), 1, None))

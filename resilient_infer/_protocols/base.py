@@ -114,6 +114,12 @@ def first_match(rules: Iterable[Rule], reply: Reply, model: str = "") -> Verdict
     return None
 
 
+def is_at_least(version: str, first: tuple[int, int]) -> bool:
+    """False for a version that cannot be read."""
+    release = re.match(r"(\d+)\.(\d+)", version)
+    return release is not None and (int(release[1]), int(release[2])) >= first
+
+
 def header(reply: Reply, name: str) -> str | None:
     """`name` is in lower case. An error over gRPC has trailers alone, so those count too."""
     for key, value in (*reply.headers, *reply.trailers):

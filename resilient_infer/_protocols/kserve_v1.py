@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from urllib.parse import quote
-
 from .._core.terms import Finding, Question, Server
 from .._transport.base import Reply
 from .._transport.http import HttpMessage
 from . import kserve
 from .family import Ask, OverHttp, finding
+from .paths import v1_path
 from .v2 import named_by_kserve
 
 
@@ -17,7 +16,7 @@ class KServeV1(OverHttp):
 
     def question(self, question: Question, model: str, version: str = "") -> HttpMessage:
         """V1 has no versions, and says nothing of the server but which models it has."""
-        return HttpMessage("GET", f"v1/models/{quote(model)}" if question is Question.MODEL_READY else "v1/models")
+        return HttpMessage("GET", v1_path(model) if question is Question.MODEL_READY else "v1/models")
 
     def list_models(self, ask: Ask) -> list[str] | None:
         return named_by_kserve(ask(self.question(Question.INDEX, "")))

@@ -62,6 +62,23 @@ def _message(name: str, /, **fields: str) -> Any:
     return factory.MessageFactory(_pool).GetPrototype(descriptor)  # protobuf 4.21
 
 
+def as_document(message: Any) -> dict[str, Any]:
+    """As the same reply is over HTTP. Unlike protobuf's own conversion, this keeps 64-bit numbers as numbers."""
+    fields = (each for each in message.DESCRIPTOR.fields if not each.has_presence or message.HasField(each.name))
+    return {each.name: _value(each, getattr(message, each.name)) for each in fields}
+
+
+def _value(field: Any, value: Any) -> Any:
+    if isinstance(value, str | bytes | int | float):
+        named = field.enum_type and field.enum_type.values_by_number.get(value)
+        return named.name if named else value
+    if hasattr(value, "DESCRIPTOR"):
+        return as_document(value)
+    if hasattr(value, "items"):
+        return {str(key): _value(field.message_type.fields_by_name["value"], each) for key, each in value.items()}
+    return [_value(field, each) for each in value]
+
+
 # The requests of ServerLive, ServerReady, ServerMetadata and Ping are empty.
 ServerLiveResponse = _message("ServerLiveResponse", live="bool")
 ServerReadyResponse = _message("ServerReadyResponse", ready="bool")

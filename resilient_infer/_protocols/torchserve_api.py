@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
@@ -15,6 +14,7 @@ from .._transport.http import HttpMessage
 from . import http_status, messages, modelmesh, torchserve
 from .base import REJECTED, WORKER_RESTARTS, proven
 from .family import Ask, Family, OverGrpc, OverHttp
+from .paths import versioned_path
 
 DEFAULT_MAX_REQUEST_SIZE = 6_553_500  # TorchServe's, in bytes
 
@@ -28,10 +28,6 @@ _KILLED_ITS_WORKER = replace(WORKER_RESTARTS, outcome=Outcome.CALLER_ERROR, scop
 
 # With "Partial Healthy", some of its models work.
 _HEALTH = {"Healthy": True, "Partial Healthy": True, "Unhealthy": False}
-
-
-def versioned_path(route: str, model: str, version: str) -> str:
-    return f"{route}/{quote(model)}" + (f"/{quote(version)}" if version else "")
 
 
 class _TorchServe(Family):

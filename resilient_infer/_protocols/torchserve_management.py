@@ -8,7 +8,7 @@ from .._transport.http import HttpMessage
 from . import torchserve
 from .family import Ask, OverHttp, finding
 from .http_status import json_object
-from .torchserve_api import versioned_path
+from .paths import versioned_path
 
 PING_PATH = "models?limit=1"
 ALL_MODELS = HttpMessage("GET", "models?limit=1000000")  # it pages by 100, and takes any limit

@@ -8,13 +8,29 @@ from .._core.terms import CallSpec, Server, Verdict
 from .._records import Outcome
 from .._transport.base import Reply
 from .._triton.core.terms import TritonSpec, UnknownRegion, UnknownSequence
-from .base import ANY_STATUS, BUSY, MODEL, NOT_READY, REJECTED, UNKNOWN_MODEL, WORKER_DIED, Rule, doubted, first_match
+from .base import (
+    ANY_STATUS,
+    BUSY,
+    MODEL,
+    NOT_READY,
+    REJECTED,
+    UNKNOWN_MODEL,
+    WORKER_DIED,
+    Rule,
+    doubted,
+    first_match,
+    is_at_least,
+)
 
 # Before this release a cancellation can race the reply and crash the server.
 FIRST_TO_SURVIVE_CANCEL = (2, 59)
 MODEL_NOT_READY = "Model version not ready"  # how the check of a model says no over HTTP
 
+# A request that depends on a server's state has a parameter of one of these names.
+SEQUENCE_MARK, SHARED_MEMORY_MARK = b"sequence_id", b"shared_memory_region"
+
 _ID = r"(\[request id: .*?\] )?"
+TOO_MANY_ROWS = re.compile(_ID + r"inference request batch-size must be <= (\d{1,9}) for '(.*)'\Z", re.DOTALL)
 _UNKNOWN = f"Request for unknown model: '{MODEL}' "
 _STOPPING = _ID + r"(Server not ready|Server exiting|Server is stopping|GRPC server is shutting down)"
 _QUEUE_FULL = _ID + r"(Exceeds maximum queue size|Request timeout expired)"
@@ -77,6 +93,4 @@ def _without_namespace(message: str, model: str) -> str:
 
 
 def traits(version: str) -> Server:
-    release = re.match(r"(\d+)\.(\d+)", version)
-    is_fixed = release is not None and (int(release[1]), int(release[2])) >= FIRST_TO_SURVIVE_CANCEL
-    return Server(survives_cancel=is_fixed, answers_while_busy=True)
+    return Server(survives_cancel=is_at_least(version, FIRST_TO_SURVIVE_CANCEL), answers_while_busy=True)

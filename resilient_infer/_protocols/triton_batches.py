@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,8 +29,8 @@ from .._transport.grpc import GrpcMessage
 from .._transport.http_terms import JSON_LENGTH, HttpMessage
 from . import http_status, messages, triton_streams
 from .base import header
+from .triton import TOO_MANY_ROWS
 
-_TOO_LARGE = re.compile(r"(\[request id: .*?\] )?inference request batch-size must be <= (\d{1,9}) for '(.*)'\Z", re.S)
 _MALFORMED = (Malformed, DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error)
 _OF_A_BODY = ("content-type", "content-encoding", "content-length", JSON_LENGTH)
 
@@ -85,7 +84,7 @@ def limit_in_refusal(reply: object, model: str) -> int:
     """0 unless the reply is Triton's refusal of too many rows for this model."""
     if not isinstance(reply, Reply) or reply.status not in ("INVALID_ARGUMENT", "400"):
         return 0
-    refusal = _TOO_LARGE.match(http_status.server_words(reply) or reply.message)
+    refusal = TOO_MANY_ROWS.match(http_status.server_words(reply) or reply.message)
     return int(refusal[2]) if refusal and refusal[3] == model else 0
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from .._core.terms import CallSpec, Kind, Verdict
 from .._transport.base import Reply
 from .._triton.core.terms import Operation, SequenceStep, TritonSpec
-from .messages import V2_SERVICE
+from .messages import V2_SERVICE, as_document
+from .triton import SEQUENCE_MARK, SHARED_MEMORY_MARK
 from .triton_merge import Merging
 from .v2 import V2Grpc
 
@@ -51,7 +52,7 @@ def parse_request(encoded: bytes) -> Any:
 
 def describe_encoded(model: str, version: str, head: bytes, size: int) -> CallSpec:
     """`head` is the request without its raw contents. Searching that is far quicker than walking the message."""
-    if b"sequence_id" in head or b"shared_memory_region" in head:
+    if SEQUENCE_MARK in head or SHARED_MEMORY_MARK in head:
         return describe_inference(Kind.INFER, parse_request(head), size)
     return CallSpec(Kind.INFER, model, version, size)
 
@@ -82,23 +83,12 @@ class TritonGrpc(Merging, V2Grpc):
 
     def _read(self, what: str, reply: Reply) -> Any:
         try:
-            data = _plain(getattr(_messages, _RESPONSES[what]).FromString(reply.body))
+            data = as_document(getattr(_messages, _RESPONSES[what]).FromString(reply.body))
         except DecodeError as error:
             raise ValueError(error) from None
-        return data.get("models", []) if what == "index" else data
+        return data["models"] if what == "index" else data
 
     def _write(self, what: str, data: Any) -> bytes:
         message = ParseDict({"models": data} if what == "index" else data, getattr(_messages, _RESPONSES[what])())
         body: bytes = message.SerializeToString()
         return body
-
-
-def _plain(value: Any) -> Any:
-    """Unlike protobuf's own conversion, this keeps 64-bit numbers as numbers."""
-    if isinstance(value, Message):
-        return {field.name: _plain(item) for field, item in value.ListFields()}
-    if isinstance(value, str | bytes | int | float):
-        return value
-    if hasattr(value, "items"):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value]

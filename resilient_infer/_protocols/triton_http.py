@@ -11,9 +11,7 @@ from .._core.terms import CallSpec, Kind, Verdict
 from .._transport.base import Reply
 from .._triton.core.terms import Operation, TritonSpec
 from .triton_merge import Merging
-from .v2 import V2Http, model_path
-
-__all__ = ["TritonHttp", "describe", "model_path"]
+from .v2 import V2Http
 
 _MODEL = r"v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 # Each row has a pattern for the method and path, the call's kind and operation, and a template for its subject.

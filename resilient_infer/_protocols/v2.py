@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from abc import abstractmethod
 from typing import Any
-from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
@@ -16,11 +15,14 @@ from .._transport.grpc import GrpcMessage
 from .._transport.http import HttpMessage
 from . import http_status, kserve, messages, mlserver, triton
 from .family import UNKNOWN_SERVER, Ask, Family, OverGrpc, OverHttp, finding
+from .paths import model_path
 from .triton_merge import Record, model_states
 
 _METHODS = {Question.SERVER: "ServerMetadata", Question.SERVER_READY: "ServerReady", Question.INDEX: "RepositoryIndex"}
+SERVER_OVER_GRPC = GrpcMessage(messages.V2_SERVICE + _METHODS[Question.SERVER], b"")
+SERVER_OVER_HTTP = HttpMessage("GET", "v2")
 _REQUESTS = {
-    Question.SERVER: HttpMessage("GET", "v2"),
+    Question.SERVER: SERVER_OVER_HTTP,
     Question.SERVER_READY: HttpMessage("GET", "v2/health/ready"),
     Question.INDEX: HttpMessage("POST", "v2/repository/index", b"{}"),  # MLServer refuses an empty body
 }
@@ -30,11 +32,6 @@ KSERVE_MODELS = HttpMessage("GET", "v2/models")  # it has no index
 def named_by_kserve(reply: Reply) -> list[str] | None:
     names = http_status.json_object(reply).get("models") if reply.status == "OK" else None
     return sorted(map(str, names)) if isinstance(names, list) else None
-
-
-def as_document(server: Any) -> dict[str, Any]:
-    """A `ServerMetadataResponse` as the same reply is over HTTP."""
-    return {"name": server.name, "version": server.version, "extensions": list(server.extensions)}
 
 
 def name_and_version(metadata: dict[str, Any]) -> tuple[str, str]:
@@ -48,10 +45,6 @@ def server_traits(name: str, version: str) -> Server:
     if name == "triton":
         return triton.traits(version)
     return {"kserve": kserve.TRAITS, "mlserver": mlserver.TRAITS}.get(name, UNKNOWN_SERVER)
-
-
-def model_path(model: str, version: str, action: str) -> str:
-    return f"v2/models/{quote(model)}" + (f"/versions/{version}" if version else "") + f"/{action}"
 
 
 class _V2(Family):
@@ -125,16 +118,17 @@ class V2Grpc(_V2, OverGrpc):
 
     def _server_metadata(self, reply: Reply) -> dict[str, Any]:
         try:
-            return as_document(messages.ServerMetadataResponse.FromString(reply.body if reply.status == "OK" else b""))
+            server = messages.ServerMetadataResponse.FromString(reply.body if reply.status == "OK" else b"")
         except DecodeError:
             return {}
+        return messages.as_document(server)
 
     def _rows(self, reply: Reply) -> list[Record] | None:
         try:
             rows = messages.RepositoryIndexResponse.FromString(reply.body).models
         except DecodeError:
             return None
-        return [{"name": row.name, "version": row.version, "state": row.state, "reason": row.reason} for row in rows]
+        return list(map(messages.as_document, rows))
 
 
 class V2Http(_V2, OverHttp):

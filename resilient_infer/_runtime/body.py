@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from .._conditions import Condition
-from .._core.terms import Ending
-from .._records import Reason
+from .._core.terms import WITHDRAWN, Ending
 from .._transport.base import Reply
 from .inbox import Inbox
 
@@ -63,4 +62,4 @@ class Body:
         return self._condition.wait_for(self.inbox.has_room)
 
     def close(self, ending: Ending) -> None:
-        self.inbox.close(ending, discard=ending.reason in (Reason.CANCELLED, Reason.CLOSED))
+        self.inbox.close(ending, discard=ending.reason in WITHDRAWN)

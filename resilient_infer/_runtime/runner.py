@@ -24,7 +24,7 @@ from .._protocols.base import FAULT, NO_DESCRIPTOR, NOT_SENT, SUCCESS, doubted, 
 from .._records import Outcome, Reason
 from .._threads import start_thread
 from .._transport import descriptors
-from .._transport.base import Cancel, Headers, Reply, Sent
+from .._transport.base import SHORTEST_WAIT, Cancel, Headers, Reply, Sent
 from .._triton.core.new_call import new_call
 from .._triton.core.terms import TritonSpec
 from .body import Body
@@ -254,7 +254,9 @@ class CallRunner(ABC):
             advice = runtime.diagnosis.on_models(
                 route,
                 headers,
-                lambda message: runtime.prober.ask(route, None, headers, message, time_until(deadline) or 1e-3),
+                lambda message: runtime.prober.ask(
+                    route, None, headers, message, time_until(deadline) or SHORTEST_WAIT
+                ),
             )
         except Exception:
             _log.debug("%s: could not list the models of %s", runtime.target.label, route.address, exc_info=True)

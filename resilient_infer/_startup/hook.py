@@ -17,9 +17,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def is_disabled() -> bool:
-    value = os.environ.get("RESILIENT_INFER_DISABLE", "").strip().strip("'\"").strip().lower()
+def is_on(variable: str) -> bool:
+    """For a switch that is no setting of the policy. It refuses no value, so that it cannot stop a program."""
+    value = os.environ.get(variable, "").strip().strip("'\"").strip().lower()
     return value not in ("", "0", "false", "no", "off")
+
+
+def is_disabled() -> bool:
+    return is_on("RESILIENT_INFER_DISABLE")
 
 
 class AfterImport:

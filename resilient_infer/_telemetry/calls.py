@@ -15,7 +15,7 @@ from .._core.call import Call
 from .._core.endpoints import Attempt
 from .._core.events import brief
 from .._core.resuming import ResumableCall
-from .._core.terms import CallSpec, Ending, Verdict
+from .._core.terms import WITHDRAWN, CallSpec, Ending, Verdict
 from .._records import Outcome, Reason
 from .._transport.base import Headers, Reply, Transport
 from .._transport.failover import FailoverTransport
@@ -24,7 +24,7 @@ from . import names, wire
 from .harmless import harmless
 from .metrics import LEAST_WAIT, Labels, Metrics
 
-_NO_ERRORS = (None, Reason.CANCELLED, Reason.CLOSED)
+_NO_ERRORS = (None, *WITHDRAWN)
 
 
 class Origin(NamedTuple):

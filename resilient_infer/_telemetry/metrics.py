@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeAlias, get_args
@@ -13,6 +12,7 @@ from .._core.events import CallFailed, Event, HedgeWithheld, ReplicaChanged, Res
 from .._core.hedging import NO_BUDGET
 from .._failures import SHED
 from .._records import Reason, Replica, ReplicaState
+from .._startup.hook import is_on
 from . import names
 from .harmless import harmless
 
@@ -43,8 +43,7 @@ class Metrics:
     def __init__(self, meter: Meter, clusters: Clusters) -> None:
         self._clusters = clusters
         self._targets, self._models = _Bounded(MAX_TARGETS), _Bounded(MAX_MODELS)
-        by_replica = os.environ.get(names.BY_REPLICA, "") not in ("", "0")
-        self._replicas = _Bounded(MAX_REPLICAS) if by_replica else None
+        self._replicas = _Bounded(MAX_REPLICAS) if is_on(names.BY_REPLICA) else None
         self._calls, self._waits, self._attempts, self._first_chunks = (
             meter.create_histogram(*each, explicit_bucket_boundaries_advisory=names.BUCKETS)
             for each in (names.CALL_DURATION, names.CALL_WAIT, names.ATTEMPT_DURATION, names.FIRST_CHUNK)

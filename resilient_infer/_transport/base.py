@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from time import monotonic
 from typing import Any, Protocol
 
 from .._core.terms import Route, Wire
@@ -14,6 +15,7 @@ CONNECT_TIMEOUT = 5.0
 
 # Headers may hold a token that expires, so a first attempt that had to wait longer than this asks for them again.
 FRESH_FOR = 0.1
+SHORTEST_WAIT = 1e-3  # to a socket, a limit of zero means something else
 
 Headers = Sequence[tuple[str, Any]]
 
@@ -41,6 +43,12 @@ class Reply:
     raised: Exception | None = None  # the caller's own code or arguments failed, and nothing was sent
     source: Source | None = None  # where the wire tells
     advice: str = ""  # our own words on the cause of a failure, and its fix
+
+
+def peek(for_attempt: Callable[[], Headers]) -> tuple[Headers, Callable[[], Headers]]:
+    """The headers of a call's first attempt, and a source that gives those next unless they have grown stale."""
+    unused, fresh_until = [first := for_attempt()], monotonic() + FRESH_FOR
+    return first, lambda: unused.pop() if unused and monotonic() < fresh_until else for_attempt()
 
 
 def host_in(headers: Iterable[tuple[str, Any]]) -> str | None:

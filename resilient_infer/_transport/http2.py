@@ -17,9 +17,10 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError, TooManyStreamsError
 from h2.settings import SettingCodes
 
+from .._codec.v2_http import parse_length
 from .base import Reply
 from .http_exchange import BATCH, BadBody, BadReply, Request, StreamRefused
-from .http_reply import ReplyBuilder, parse_length
+from .http_reply import ReplyBuilder
 
 WINDOW = 16 * 1024 * 1024  # the protocol's own 64 KB would cost a large reply many round trips
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from .base import Headers, Reply, Sent
+from .base import SHORTEST_WAIT, Headers, Reply, Sent
 from .cancelling import insist_on_cancel
 from .http import HttpTransport
 from .http_async import AsyncSocketLink
@@ -32,7 +32,6 @@ from .tls import TlsConfig, build_context, follow
 _Outcome = tuple[Reply, httpx.Request | None]  # of one request: its reply, and the flow's next request
 
 _CANCEL_AGAIN_AFTER = 0.05  # seconds; a cancel that has been heard needs far less
-_SHORTEST_WAIT = 1e-3  # to a socket, a limit of zero means something else
 _NOT_WANTED = Reply("OK")  # ends a stream whose head has made the flow send another request
 
 
@@ -77,7 +76,7 @@ class _Rounds:
         self._has_reached_replica = False
 
     def time_left(self) -> float | None:
-        return None if self._deadline is None else max(self._deadline - monotonic(), _SHORTEST_WAIT)
+        return None if self._deadline is None else max(self._deadline - monotonic(), SHORTEST_WAIT)
 
     def is_for_replica(self, request: httpx.Request) -> bool:
         return (request.url.scheme, request.url.netloc) == (self._url.scheme, self._url.netloc)

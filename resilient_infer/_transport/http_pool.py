@@ -22,7 +22,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from .. import _forks
 from .._core.terms import Route
 from .._threads import elastic_pool
-from .base import Cancel, Headers, Reply, Sent
+from .base import SHORTEST_WAIT, Cancel, Headers, Reply, Sent
 from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings, Timeouts
 from .streamed import Streamed
 
@@ -174,7 +174,7 @@ class _Tries:
 
     def time_left(self, most: float = inf) -> float | None:
         left = min(most, self._deadline - monotonic())
-        return None if left == inf else max(left, 1e-3)
+        return None if left == inf else max(left, SHORTEST_WAIT)
 
     def for_ping(self) -> float | None:
         return self.time_left(self._patience.pop(0))

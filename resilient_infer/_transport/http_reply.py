@@ -10,16 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._codec.inflate import ENCODINGS, Inflater, inflate_start
+from .._codec.v2_http import parse_length
 from .base import Headers, Reply
 from .http_exchange import PIECE, BadBody
 from .http_terms import JSON_LENGTH, MAX_ERROR_BODY, HttpSettings, TooLarge
 from .streamed import Head
 
 ALIGNMENT = 64  # a cache line, which suits every dtype
-
-
-def parse_length(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
 class ReplyBuilder:

@@ -11,6 +11,7 @@ import socket
 import ssl
 from time import monotonic
 
+from .base import SHORTEST_WAIT
 from .tls import TlsConfig, build_context
 
 TIME_LIMIT = 1.0  # for two handshakes with a server that has just made one; without an answer the call goes on
@@ -88,4 +89,4 @@ def _is_cut_off(address: tuple[str, int], name: str, context: ssl.SSLContext, de
 
 
 def _left(deadline: float) -> float:
-    return max(deadline - monotonic(), 0.001)
+    return max(deadline - monotonic(), SHORTEST_WAIT)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from .._codec import rows
 from .._codec.rows import Unsplittable
 from .._core.endpoints import Model
-from .._core.terms import Bulk, CallSpec, Ending, Kind
+from .._core.terms import CUT_SHORT, Bulk, CallSpec, Ending, Kind
 from .._protocols.triton_batches import Batch, limit_in_refusal
 from .._records import Attempt, Outcome, Reason
 from .._runtime.request import Request, deadline_after, time_until
@@ -30,7 +30,6 @@ PARTS_EACH, PARTS_LEAST = 8, 32
 
 CONFIG = range(0)  # in place of a part's rows, for the call that reads the configuration
 
-_OVER = (Reason.DEADLINE, Reason.CANCELLED, Reason.CLOSED)
 # Each model's max_batch_size, and when it was read. 0 is no limit.
 _limits: WeakKeyDictionary[Model, tuple[int, float]] = WeakKeyDictionary()
 
@@ -45,8 +44,7 @@ class Split:
         self._request, self._batch, spec = request, batch, request.spec
         self._runtime, self._began = session.runtime_for(request.host), monotonic()
         self._deadline, self._unspent = deadline_after(request.timeout), request.timeout
-        policy = session.policy._for_model(spec.model)
-        self._is_resendable = policy.idempotent if spec.idempotent is None else spec.idempotent
+        self._is_resendable = spec.is_idempotent(session.policy._for_model(spec.model))
         self._whole = range(rows.count_rows(batch.inputs))
         self._bulk = Bulk(within=spec.bulk)
         self._unsent = deque([self._whole])
@@ -100,7 +98,7 @@ class Split:
             self._refused[taken] = ending
         if self.ending is None and not (self._unsent or self._running or self._refused):
             self._join()
-        elif self.ending is not None and self.ending.reason not in _OVER:
+        elif self.ending is not None and self.ending.reason not in CUT_SHORT:
             self._bulk.fail()
 
     # The limit
@@ -116,7 +114,7 @@ class Split:
 
     def _learn(self, config: Ending) -> None:
         self._must_ask = False
-        if config.reason in _OVER:
+        if config.reason in CUT_SHORT:
             self.ending = config
             return
         if config.reason is None and isinstance(config.reply, Reply):

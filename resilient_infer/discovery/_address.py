@@ -6,7 +6,7 @@ import ipaddress
 import os
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -20,6 +20,7 @@ _SCHEME = re.compile(
 )
 _HOST_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[^:]*))?")
 _SOCKETS = ("unix", "unix-abstract")
+OF_A_FILE = ("file", *_SOCKETS)  # all that follows these schemes is the name of one
 # gRPC resolves these schemes itself, as it does dns://server/name.
 _LEFT_TO_GRPC = ("xds", "google-c2p", "vsock")
 DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -49,6 +50,12 @@ def split_scheme(item: str) -> tuple[str, str]:
 def split_list(texts: Iterable[str]) -> list[str]:
     """Splits at commas and line ends."""
     return [item for text in texts for part in re.split(r"[,\r\n]", text) if (item := part.strip("\ufeff").strip())]
+
+
+def split_url(texts: Sequence[str]) -> list[str]:
+    """As `split_list`, except for a file, whose path may hold commas."""
+    whole = texts[0].strip().rstrip(",") if len(texts) == 1 else ""
+    return [whole] if split_scheme(whole)[0] == "file" else split_list(texts)
 
 
 def split_items(texts: Iterable[str]) -> list[str]:

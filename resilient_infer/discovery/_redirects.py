@@ -10,11 +10,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._settings.terms import Redirect
-from ._address import DEFAULT_PORTS, Dialect, asks_for_tls, parse_location, split_list, split_scheme
+from ._address import (
+    DEFAULT_PORTS,
+    OF_A_FILE,
+    Dialect,
+    asks_for_tls,
+    parse_location,
+    split_scheme,
+    split_url,
+)
 
 # These say how to reach a host, and do not make it another one.
 _OF_A_HOST = ("", "http", "https", "grpc", "grpcs", "dns", "ipv4", "ipv6")
-_OF_A_FILE = ("file", "unix", "unix-abstract")
 _REMEMBERED = 256  # urls; a program has a few, and may make a client of each for every request
 
 
@@ -35,10 +42,10 @@ class _Place(NamedTuple):
 @lru_cache(maxsize=_REMEMBERED)
 def replacement(texts: tuple[str, ...], dialect: Dialect, redirects: tuple[Redirect, ...]) -> Replacement | None:
     """A list is replaced as a whole if some OLD is that list, and otherwise address by address."""
-    items = _items(texts)
+    items = split_url(texts)
     dialect = dialect._replace(tls=dialect.tls or any(map(asks_for_tls, items)))
     whole = _place(items, dialect)
-    olds = [(each, _place(_items([each.old]), dialect)) for each in redirects]
+    olds = [(each, _place(split_url([each.old]), dialect)) for each in redirects]
     if whole_match := _best(whole, olds):
         matches = [whole_match]
         replaced = [anchored(whole_match[0])]
@@ -56,7 +63,7 @@ def replacement(texts: tuple[str, ...], dialect: Dialect, redirects: tuple[Redir
 def anchored(redirect: Redirect) -> str:
     """Its NEW, with a relative path made absolute, so that it means the same in every directory."""
     items = []
-    for item in _items([redirect.new]):
+    for item in split_url([redirect.new]):
         scheme, rest = split_scheme(item)
         if scheme in ("file", "unix") and rest and not rest.startswith("/"):
             folder = urllib.request.pathname2url(redirect.folder) if scheme == "file" else redirect.folder
@@ -72,13 +79,6 @@ def _best(place: _Place, olds: Sequence[tuple[Redirect, _Place]]) -> tuple[Redir
     return max(first, key=lambda match: bool(match[1].path), default=None)
 
 
-def _items(texts: Sequence[str]) -> list[str]:
-    """Refuses nothing, since a url that is to be replaced need not be a valid one."""
-    if len(texts) == 1 and split_scheme(whole := texts[0].strip())[0] == "file":
-        return [whole]
-    return split_list(texts)
-
-
 def _place(items: Sequence[str], dialect: Dialect) -> _Place:
     located = [_locate(item, dialect) for item in items]
     return _Place(frozenset(location for location, _ in located), max((path for _, path in located), default=""))
@@ -86,7 +86,7 @@ def _place(items: Sequence[str], dialect: Dialect) -> _Place:
 
 def _locate(item: str, dialect: Dialect) -> tuple[str, str]:
     scheme, rest = split_scheme(item)
-    if scheme in _OF_A_FILE:
+    if scheme in OF_A_FILE:
         return f"{scheme}:{re.sub('^//(?=/)', '', rest)}", ""
     location, slash, path = rest.lstrip("/").partition("/")
     path = (slash + path).rstrip("/")

@@ -23,6 +23,7 @@ from ._address import (
     split_items,
     split_path,
     split_scheme,
+    split_url,
 )
 from ._dns import DnsName, join_address
 from ._failover import Failover, PlainUrl
@@ -133,10 +134,10 @@ def _failover(urls: Sequence[PlainUrl], dialect: Dialect, redirects: tuple[Redir
 
 
 def _parse(texts: Sequence[str], dialect: Dialect) -> Destination:
-    # A file's path may hold commas or "@", so it is not split into items.
-    if len(texts) == 1 and split_scheme(whole := texts[0].strip().rstrip(","))[0] == "file":
-        return Destination(_address_file(whole, dialect), "", dialect.tls)
-    items = list(dict.fromkeys(split_items(texts)))
+    items = split_url(texts)
+    if len(items) == 1 and split_scheme(items[0])[0] == "file":  # its path may hold an "@", which is no password
+        return Destination(_address_file(items[0], dialect), "", dialect.tls)
+    items = list(dict.fromkeys(split_items(items)))
     if not items:
         raise ValueError("it names no address")
     scheme, rest = split_scheme(items[0])

@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from .._core.terms import CallSpec, Kind
 from .._error_types import for_callback
+from .._failures import STOCK_GRPC_UNDECODABLE
 from .._protocols import triton_grpc
 from .._protocols.triton_streams import (
     CONFIG_TIMEOUT,
@@ -133,7 +134,7 @@ def _decode(body: bytes) -> Response:
     try:
         response = _messages.ModelStreamInferResponse.FromString(body)
     except DecodeError:
-        raise ValueError("Exception deserializing response!") from None
+        raise ValueError(STOCK_GRPC_UNDECODABLE.message) from None
     inner, error = response.infer_response, response.error_message
     return Response(inner.id, is_final(inner), error, response, source_of(inner), inner.model_name, len(body))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gzip
 import inspect
 import ssl
@@ -24,6 +23,7 @@ from .._core.terms import CallSpec, Ending, Kind
 from .._failures import stock_decoding_error, stock_http_error
 from .._plugins import PluginHeaders
 from .._protocols import triton_http
+from .._protocols.paths import inference_path
 from .._runtime.opening import open_target
 from .._runtime.request import Request
 from .._runtime.session import Session
@@ -41,7 +41,6 @@ STOCK_TIMEOUT = 60.0
 MAX_RESPONSE_SIZE = 32 * 1024 * 1024 if "max_response_size" in inspect.signature(InferResult).parameters else MAX_BODY
 
 _COMPRESSORS: dict[str | None, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
-_inference_path = functools.lru_cache(1024)(functools.partial(triton_http.model_path, action="infer"))
 
 
 def open_session(
@@ -139,7 +138,7 @@ class HttpClientBase(ClientBase):
             sent["Accept-Encoding"] = response_compression
         if json_size is not None:
             sent["Inference-Header-Content-Length"] = json_size
-        return _inference_path(model_name, model_version), body, sent
+        return inference_path(model_name, model_version), body, sent
 
     def _prepare(
         self,

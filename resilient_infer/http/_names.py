@@ -1,7 +1,4 @@
-"""Keeps each name that goes into a path to one segment of it.
-
-Escaping would not do: Triton decodes a path before it splits it, and proxies resolve dots.
-"""
+"""Keeps each name that goes into a path to one segment of it."""
 
 from __future__ import annotations
 
@@ -13,6 +10,8 @@ from typing import Any, TypeVar
 
 from tritonclient.utils import raise_error
 
+from .._protocols.paths import is_segment
+
 Class = TypeVar("Class", bound=type)
 
 _IN_PATHS = ("model_name", "model_version", "name", "region_name")
@@ -22,7 +21,7 @@ _VERSION = re.compile(r"[\w.+-]*", re.ASCII)  # stock does not escape a version
 def check_segment(argument: str, value: object) -> None:
     text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
     is_bad_version = argument == "model_version" and not _VERSION.fullmatch(text)
-    if is_bad_version or "/" in text or "\0" in text or text in (".", ".."):
+    if is_bad_version or not is_segment(text):
         raise_error(f"{argument} must be one segment of a path, which {value!r} is not")
 
 

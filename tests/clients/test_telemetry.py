@@ -224,6 +224,14 @@ def test_a_native_stream(native, fleet, sdk):
     assert (call.name, story(sdk.below(call))) == ("stream echo", [("first", "success", False)])
 
 
+@pytest.mark.parametrize("value", ["0", "false", "Off", '"no"', " "])
+def test_metrics_by_replica_can_be_switched_off_in_any_words(sdk, monkeypatch, fleet, value):
+    monkeypatch.setenv("RESILIENT_INFER_METRICS_BY_REPLICA", value)
+    with Client(fleet.url) as client:
+        client.infer("echo", X)
+        assert (sdk.total("replicas", state="up"), sdk.total("replicas", replica=fleet[0].address)) == (3, 0)
+
+
 def test_an_outage_shows_as_ejections_states_waits_and_shed_calls(sdk, monkeypatch):
     monkeypatch.setenv("RESILIENT_INFER_METRICS_BY_REPLICA", "1")
     with Fleet(2) as fleet, Client(fleet.url, policy=Policy(max_waiters=1)) as client, ThreadPoolExecutor() as pool:

@@ -39,7 +39,7 @@ BELOW = {
     "_codec": set(),
     "_transport": {"_forks", "_codec", "_conditions", "_core", "_threads"},
     "_protocols": {"_codec", "_core", "_triton.core", "_transport", *VALUES},
-    "_telemetry": {"_core", "_failures", "_transport", "_protocols", "discovery", *VALUES},
+    "_telemetry": {"_core", "_failures", "_startup", "_transport", "_protocols", "discovery", *VALUES},
     "_runtime": {
         "_triton.core",
         "_telemetry",
@@ -89,6 +89,7 @@ BELOW = {
     },
     "_llm": {"_conditions", "_protocols", "_runtime", "_transport"},
     "_httpx": {
+        "_codec",
         "_conditions",
         "_core",
         "_failures",

@@ -153,8 +153,9 @@ def test_what_torchserve_is_sent(native):
         client.predict("m", [np.float32(1)], headers={"Content-Type": "x/y"})
         with pytest.raises(ValueError, match="pass sequence_id="):
             client.predict("m", b"", headers={"ts_request_sequence_id": "7"})
-        with pytest.raises(ValueError, match="cannot be the name"):
-            client.predict("../models", b"")
+        for name in ("../models", "..", "m\0other"):
+            with pytest.raises(ValueError, match="cannot be the name"):
+                client.predict(name, b"")
     first, second = requests
     assert (first.path, first.body, second.body) == ("/base/predictions/a%20b/2.0", b"\0", b"[1.0]")
     sequence = {name: value for name, value in first.headers.items() if name.startswith("ts_")}

@@ -42,6 +42,9 @@ def test_a_pasted_url_is_explained(url, protocol, advised):
     [
         ("a:1/ml/predictions/m,b:1/ml/predictions/m", "torchserve-http", "/ml"),
         (["a:1/v2/models/m/infer", "b:1"], "v2-http", ""),
+        ("a:1/v2/models/m/infer\r\nb:1/v2/models/m/infer\r\n", "v2-http", ""),
+        ("file:///etc/a,b/predictions/m", "v2-grpc", ""),
+        ("a:1/predictions/team/gateway", "torchserve-http", "/predictions/team/gateway"),
         (Failover("k8s://a.ml:http/v1/models/m:predict", "b:1/v1/models/m:predict"), "kserve-v1", ""),
         ("a:1/predictions/team", "v2-http", "/predictions/team"),
         ("http://predictions/m", "torchserve-http", "/m"),

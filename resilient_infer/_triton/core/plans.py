@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from ..._core.endpoints import Connection
 from ..._core.retries import MAX_LOSSES
-from ..._core.terms import Ending, Kind, Question
+from ..._core.terms import CUT_SHORT, Ending, Kind, Question
 from ..._records import Attempt, Outcome, Reason
 from ...policy import Policy
 from .state import Key, TritonState
@@ -108,7 +108,7 @@ class _Operation:
         if first.reason not in (None, Reason.CALLER_ERROR):  # one replica may lack the model that others have
             return [first]
         endings = [first, *(yield from self._send_to(self._reachable(but=first, is_change=False))).values()]
-        cut_short = [each for each in endings if each.reason in (Reason.DEADLINE, Reason.CANCELLED, Reason.CLOSED)]
+        cut_short = [each for each in endings if each.reason in CUT_SHORT]
         return cut_short[:1] or [each for each in endings if each.reason is None] or [first]
 
     def register(self) -> Plan:

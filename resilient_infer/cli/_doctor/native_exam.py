@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._codec.errors import Malformed
-from ..._core.terms import Question
 from ..._native.codec import Codec, Encoded
 from ..._protocols.http_status import json_object
-from ..._protocols.v2 import V2Grpc, V2Http, name_and_version
+from ..._protocols.v2 import SERVER_OVER_HTTP, V2Grpc, V2Http, name_and_version
 from ..._transport.base import Connection
 from ..._transport.http_terms import HttpMessage
 from .exam import Exam, Result, Visit
@@ -58,7 +57,7 @@ class _NativeVisit(Visit):
         if protocol.startswith("v2"):
             about = self._fetch(self._exam.codec.metadata("", ""))
         elif protocol == "kserve-v1":  # KServe speaks V2 on the same port
-            about = self._fetch(Encoded(V2Http().question(Question.SERVER, ""), json_object))
+            about = self._fetch(Encoded(SERVER_OVER_HTTP, json_object))
         else:
             info = None if self._exam.is_grpc else json_object(self._ask(HttpMessage("OPTIONS", ""))).get("info")
             about = {"name": "torchserve", "version": info.get("version") if isinstance(info, dict) else ""}

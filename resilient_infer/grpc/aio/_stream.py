@@ -10,6 +10,7 @@ from typing import Any
 import grpc.aio
 
 from ..._conditions import TaskCondition
+from ..._core.terms import WITHDRAWN
 from ..._records import Reason
 from ..._runtime.inbox import Inbox
 from ..._runtime.loop_pool import LoopPool
@@ -68,7 +69,7 @@ class Responses(StreamCall):
             raise
         if delivery.failure is None:
             return grpc.aio.EOF
-        if delivery.failure.reason in (Reason.CANCELLED, Reason.CLOSED):
+        if delivery.failure.reason in WITHDRAWN:
             raise asyncio.CancelledError  # as in stock
         concluded = Concluded(delivery.failure, None)
         concluded.raise_local_error()
