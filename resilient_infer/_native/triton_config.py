@@ -16,7 +16,7 @@ from .v2_grpc_messages import parse
 
 
 def decode(reply: Reply) -> dict[str, Any]:
-    return messages.as_document(parse(_config_type(), parse(messages.ModelConfigResponse, reply.body).config))
+    return messages.as_document(parse(_config_type(), parse(messages.UnparsedConfigResponse, reply.body).config))
 
 
 @cache

@@ -104,7 +104,7 @@ InferParameter = _message(
     double_param="oneof parameter_choice double",  # KServe and MLServer have neither this nor the next
     uint64_param="oneof parameter_choice uint64",
 )
-ModelConfigResponse = _message("ModelConfigResponse", config="bytes")
+UnparsedConfigResponse = _message("UnparsedConfigResponse", config="bytes")
 # To load or unload. Its parameters are like an inference's as far as those hold a bool, an integer or a string.
 RepositoryModelRequest = _message(
     "RepositoryModelRequest", repository_name="string", model_name="string", parameters="map InferParameter"

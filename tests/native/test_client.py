@@ -55,7 +55,8 @@ for target in [({fleet.url!r}, "v2-grpc"), ({fleet.http_url!r}, "v2-http")]:
 
 def test_the_two_clients_differ_only_in_cancel():
     public = [name for name in dir(Client) if not name.startswith("_")]
-    assert public == ["close", "infer", "is_ready", "map", "metadata", "predict", "replicas", "stream"]
+    calling = {"infer", "predict", "explain", "stream", "map", "is_ready", "metadata", "replicas", "close"}
+    assert {*public} == calling | {"list_models", "load_model", "unload_model", "model_config", "scale_workers"}
     for name in public:
         ours, theirs = (dict(inspect.signature(getattr(kind, name)).parameters) for kind in (Client, AsyncClient))
         ours.pop("cancel", None)

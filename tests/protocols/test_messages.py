@@ -45,4 +45,4 @@ import sys
 from resilient_infer._protocols.native import PROTOCOLS
 print(len([make() for make in PROTOCOLS.values()]), {"tritonclient.grpc", "gevent", "aiohttp"} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "5 set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "6 set()\n"
