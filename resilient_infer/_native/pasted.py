@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,15 @@ def ambiguous_route(url: Url, protocol: str) -> str:
     """One that `without_route` takes off, although it could also be a gateway's prefix."""
     last = "".join(_items(url)[-1:]) if protocol == "torchserve-http" else ""
     return last.removeprefix(_of_one(last, protocol)).strip("/")
+
+
+def protocols_of(url: str) -> list[str]:
+    """Those whose client would take a route off this url."""
+    found = []
+    for protocol in dict.fromkeys(protocol for _, protocol, _ in _ROUTES):
+        with contextlib.suppress(ValueError):
+            found += [protocol] if without_route(url, protocol) != url else []
+    return found
 
 
 def _items(url: Url) -> list[str]:

@@ -117,6 +117,22 @@ def test_without_a_model_it_asks_about_the_server(real, doctor, protocol):
     assert set(doctor(url(protocol, real["kserve"]), protocol, "--model", "cold")["problem"]) == {"model-not-ready"}
 
 
+@pytest.mark.parametrize(
+    ("name", "route", "protocol"),
+    [
+        ("kserve", "v1/models/async:predict", "kserve-v1"),
+        ("kserve", "v2/models/async/infer", "v2-http"),
+        ("torchserve", "predictions/echo", "torchserve-http"),
+    ],
+)
+def test_a_pasted_url_chooses_its_protocol(real, capsys, name, route, protocol):
+    cli.main(["doctor", f"http://{real[name].http_address}/{route}", "--json", "--timeout", "20", *key_of(real[name])])
+    report = json.loads(capsys.readouterr().out)
+    (replica,) = report["replicas"]
+    assert (report["protocol"], replica["server"]) == (protocol, name)
+    assert name == "torchserve" or "async" in replica["models"]
+
+
 def test_a_server_that_is_still_loading(launch, doctor):
     with launch(MLServer, "l") as (loading,):
         loading.start(held=True).wait_listening()

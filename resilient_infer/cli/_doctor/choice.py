@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._native.pasted import protocols_of
 from ...discovery._target import parse_url, redirects_of
 from . import survey
 from .exam import OPENAI, Exam, Result
@@ -10,6 +11,12 @@ from .survey import Findings
 
 def likely_protocols(target: str) -> list[str]:
     """The first is assumed, unless only the second is answered."""
+    pasted = protocols_of(target)
+    # TorchServe's route could also be a gateway's prefix.
+    return pasted if pasted and "torchserve-http" not in pasted else [*pasted, *_by_spelling(target)][:2]
+
+
+def _by_spelling(target: str) -> list[str]:
     spellings = [target, *(each.new for each in redirects_of(target, http=True))]
     usual = "v2-http" if any(each.lower().startswith(("http://", "https://")) for each in spellings) else "v2-grpc"
     try:

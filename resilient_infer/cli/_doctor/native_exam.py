@@ -71,11 +71,10 @@ class _NativeVisit(Visit):
 
     def _all_models(self) -> dict[str, list[str]] | None:
         protocol = self._protocol
-        if not isinstance(protocol, V2Grpc | V2Http):
+        rows = protocol.index(self._ask(protocol.index_request)) if isinstance(protocol, V2Grpc | V2Http) else None
+        if rows is None:
             names = protocol.list_models(self._ask)
             return None if names is None else {name: [] for name in names}
-        if (rows := protocol.index(self._ask(protocol.index_request))) is None:
-            return None
         ready = [each for each in rows if each["state"] == "READY"]
         names = sorted({each["name"] for each in ready})
         return {name: _in_order([each.get("version") for each in ready if each["name"] == name]) for name in names}
