@@ -9,6 +9,8 @@ from resilient_infer.events import Waiting
 
 from .world import REFUSAL, World, failed
 
+pytestmark = pytest.mark.once
+
 
 def start(world, bulk=None, **options):
     return world.start(spec=CallSpec(Kind.INFER, "m", bulk=bulk or Bulk(), queues_untimed=True), **options)

@@ -13,6 +13,8 @@ from resilient_infer.events import ReplicaChanged
 
 from .world import REFUSAL, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 ONCE = Policy(idempotent=False)
 
 

@@ -9,6 +9,8 @@ from resilient_infer.events import ReplicaChanged
 
 from .world import NETWORK, SUCCESS, World, failed
 
+pytestmark = pytest.mark.once
+
 NO_WORKER = Verdict(Outcome.NOT_READY, Progress.NOT_RUN, Scope.QUEUE_OR_MODEL, True, "no worker")
 ONCE = Policy(idempotent=False)
 

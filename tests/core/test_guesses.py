@@ -10,6 +10,8 @@ from resilient_infer.events import ReplicaChanged
 
 from .world import HTTP, World, failed
 
+pytestmark = pytest.mark.once
+
 
 def warmed(replicas=3, **options):
     world = World(replicas, **options)

@@ -12,6 +12,8 @@ from resilient_infer._core.terms import CallSpec, Kind
 
 from .world import REJECTED, SUCCESS, SimServer, World, failed
 
+pytestmark = pytest.mark.once
+
 
 class Generator(SimServer):
     """Gives a job's tokens one by one, from where its caller has got to."""

@@ -13,6 +13,8 @@ from resilient_infer.events import ReplicaChanged, Waiting
 
 from .world import HTTP, World, failed
 
+pytestmark = pytest.mark.once
+
 
 def give_descriptors(world, count):
     """An attempt that finds `world.descriptors` others in flight gets no socket."""

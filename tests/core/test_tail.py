@@ -11,6 +11,8 @@ from resilient_infer._core.terms import Wire
 
 from .healthy import Queue, Scenario, ours, round_robin
 
+pytestmark = pytest.mark.once
+
 USUAL, REPLICAS, SIGMA = 0.01, 3, 0.25
 STALL_FACTOR, LONG_FACTOR = 20, 100
 

@@ -11,6 +11,8 @@ from resilient_infer.events import Waiting
 
 from .world import HTTP, NO, REFUSAL, World, failed, shares
 
+pytestmark = pytest.mark.once
+
 CHECK = CallSpec(Kind.CHECK, "m")
 
 

@@ -32,7 +32,7 @@ def is_native(client):
 
 def request(client, size=2):
     """An array that no other call of any process sends, and the inputs that carry it."""
-    sent = np.resize(np.array([os.getpid(), next(_numbers)], np.int64), size)
+    sent = np.tile(np.array([os.getpid(), next(_numbers)], np.int64), size // 2 + 1)[:size]
     if is_native(client):
         return sent, {"X": sent}
     module = importlib.import_module("tritonclient.http" if hasattr(client, "_post") else "tritonclient.grpc")
