@@ -9,19 +9,26 @@ TOGETHER := --numprocesses 3 --dist loadfile
 NOT_QUICK := triton or infrastructure or servers or install
 NOT_IN_COMPAT := $(NOT_QUICK) or once
 
-.PHONY: demo soak bench test quick lint docs compat compat-oldest compat-newest pins clean
+.PHONY: demo soak bench test simulations quick lint docs compat compat-oldest compat-newest pins clean
 
 demo: $(VENV)/.base
 	$(BIN)/resilient-infer demo
 
-# Everything. The first run installs the servers. BESIDE_COMPAT=1 leaves out what `make compat` runs.
+# Everything. The first run installs the servers.
+# IN_PARTS=1 leaves out what `compat`, `simulations` and `test ARGS="-m alone"` run.
 test: $(VENV)/.dev
 ifdef ARGS
 	$(PYTEST) $(ARGS)
+else ifdef IN_PARTS
+	$(PYTEST) $(TOGETHER) --ignore tests/core -m "not alone and ($(NOT_IN_COMPAT))"
 else
-	$(PYTEST) $(TOGETHER) -m "not alone$(if $(BESIDE_COMPAT), and ($(NOT_IN_COMPAT)))"
+	$(PYTEST) $(TOGETHER) -m "not alone"
 	$(PYTEST) -m alone
 endif
+
+# Their clock is injected, so they can make do with the processor time that other tests leave, however long that takes.
+simulations: $(VENV)/.dev
+	nice -n 19 $(BIN)/pytest tests/core -m once --numprocesses 2 --timeout 1800
 
 # Without real servers or installs.
 quick: $(VENV)/.dev
