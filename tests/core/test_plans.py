@@ -5,7 +5,7 @@ import pytest
 from resilient_infer import Attempt, Outcome, Policy, Reason
 from resilient_infer._core.terms import Ending, Kind
 from resilient_infer._triton.core import plans
-from resilient_infer._triton.core.terms import Operation, TritonSpec, UnknownRegion
+from resilient_infer._triton.core.terms import ModelState, Operation, TritonSpec, UnknownRegion
 
 from .world import REFUSAL, World
 
@@ -20,9 +20,9 @@ def failure(address, outcome):
     return Ending(Reason.NO_RETRY_LEFT, f"{address} said no", (Attempt(address, "first", 0.0, outcome),))
 
 
-def run(plan, answer):
+def run(plan, answer, endings=None):
     """Returns the result, and the addresses of each batch of requests."""
-    batches, endings = [], None
+    batches = []
     try:
         while True:
             legs = plan.send(endings)
@@ -84,6 +84,25 @@ def test_a_load_that_keeps_killing_a_replica_is_given_up():
         [],
     ]
     assert not world.triton.is_restoring(connection)
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_restore_loads_nothing_that_another_has_meanwhile_found_to_be_withdrawn(has_index):
+    world = World(2)
+    world.triton.add_model("m", "load", may_lack_index=not has_index)
+    connections = [world.cluster.membership.connection(address) for address in "ab"]
+    assert all(world.triton.claim_model(each, "m", 0.0) for each in connections)
+    first, second = (plans.restore(world.triton, each, float) for each in connections)
+
+    def answer(leg):
+        index = {"m": ModelState.UNLOADED} if has_index else None
+        return done(leg.spec.address, index if leg.request is plans.Question.INDEX else False)
+
+    asked = next(second)
+    assert run(first, answer)[1] == [] and not world.triton.is_ours("m")
+    # With an index, the second may have been answered before the unload had begun anywhere else.
+    stale = [done(leg.spec.address, {} if has_index else None) for leg in asked]
+    assert run(second, answer, stale)[1] == []
 
 
 def test_a_model_that_is_about_to_be_restored_is_waited_for_though_probes_find_it_missing():

@@ -204,21 +204,21 @@ def restore(state: TritonState, connection: Connection, clock: Clock) -> Plan:
 def _should_load(
     state: TritonState, connection: Connection, name: str, only_if_absent: bool, clock: Clock
 ) -> Steps[bool]:
+    entry = state.entries[Operation.LOAD, name]
     asked = [connection, *(other for other in _reachable(state, clock(), is_change=False) if other is not connection)]
     answers = yield [Step(_direct(Kind.QUERY, each), Question.INDEX) for each in asked]
     found = [each.reply.get(name) if isinstance(each.reply, Mapping) else None for each in answers]
-    if ModelState.UNLOADED in found and ModelState.READY not in found:
-        state.model_withdrawn(name)
-        return False
-    entry = state.entries.get((Operation.LOAD, name))
-    restarts = None if entry is None else entry.restarts
-    if only_if_absent and restarts is not None and not any(isinstance(each.reply, Mapping) for each in answers):
+    is_withdrawn = ModelState.UNLOADED in found and ModelState.READY not in found
+    if only_if_absent and entry.restarts is not None and not any(isinstance(each.reply, Mapping) for each in answers):
         # Without an index, only a restart or another replica's copy shows that it was not unloaded on purpose.
         ready = yield [Step(_direct(Kind.QUERY, each, name), Question.MODEL_READY) for each in asked[1:]]
-        has_restarted = restarts.get(connection.endpoint) != connection.endpoint.times_unreachable
-        if not (has_restarted or any(each.reply is True for each in ready)):
-            state.model_withdrawn(name)
-            return False
+        has_restarted = entry.restarts.get(connection.endpoint) != connection.endpoint.times_unreachable
+        is_withdrawn = not (has_restarted or any(each.reply is True for each in ready))
+    if state.entries.get((Operation.LOAD, name)) is not entry:  # another plan has changed it while these were asked
+        return False
+    if is_withdrawn:
+        state.model_withdrawn(name)
+        return False
     # Many workers notice the same restart, and Triton would load the model once for each.
     return not only_if_absent or found[0] in (None, ModelState.OTHER)
 
