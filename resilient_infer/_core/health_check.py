@@ -49,7 +49,9 @@ class HealthCheck(Call):
         if verdict.is_answer:
             self._no = reply
         elif not self._is_rejected:
-            self._failure, self._is_rejected = reply, outcome is Outcome.CALLER_ERROR and not is_undelivered
+            # Another server may accept our TLS settings, and another connection to the same one would not.
+            may_differ = is_undelivered and cluster.membership.has_peers
+            self._failure, self._is_rejected = reply, outcome is Outcome.CALLER_ERROR and not may_differ
             if outcome is Outcome.CALLER_ERROR:
                 self._reason = Reason.CALLER_ERROR
             elif verdict.scope is Scope.PROCESS:

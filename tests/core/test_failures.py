@@ -7,11 +7,12 @@ from math import inf
 import pytest
 
 from resilient_infer import Outcome, Policy, Reason
+from resilient_infer._core.one_address import Front
 from resilient_infer._core.probing import PROBE_TIMEOUT
 from resilient_infer._core.terms import CallSpec, Finding, Kind, ProbeResult, Progress, Server
 from resilient_infer.events import ReplicaChanged
 
-from .world import REFUSAL, World, failed, shares
+from .world import HTTP, REFUSAL, World, failed, shares
 
 pytestmark = pytest.mark.once
 
@@ -351,6 +352,15 @@ def test_one_replica_with_a_bad_certificate_fails_no_call_and_all_of_them_fail_i
     for job in world.calls(5):
         assert job.reason is Reason.CALLER_ERROR and job.took < 0.1
         assert job.call.ending.reply[1] is Outcome.CALLER_ERROR
+
+
+def test_a_health_check_does_not_show_one_server_a_bad_certificate_twice():
+    world = World(1, wire=HTTP, front=Front.POSSIBLE)
+    world["a"].set("frozen")
+    job = world.start(spec=CallSpec(Kind.CHECK))
+    world.cluster.report(job.sent[0], REFUSAL["bad certificate"], "bad TLS", world.now)
+    world.cluster.tick(world.now)  # which replaces the connection before the caller has woken
+    assert job.call.advance(world.now) is None and job.call.ending.reason is Reason.CALLER_ERROR
 
 
 @pytest.mark.parametrize("idempotent", [True, False])
