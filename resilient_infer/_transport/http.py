@@ -15,11 +15,13 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from .._core.terms import Route, Wire
+from .._forks import PerProcess
 from .base import AsyncConnection, Reply
 from .descriptors import most_sockets
 from .http_async import AsyncSocketLink
 from .http_origin import Origin
 from .http_pool import AsyncLink, AsyncPooledConnection, Link, PooledConnection
+from .http_share import Share
 from .http_sync import SocketLink
 from .http_terms import (
     BAD_TLS as BAD_TLS,
@@ -46,6 +48,7 @@ class HttpTransport:
             most_sockets=most_sockets(),
             most_sockets_each=max(MOST_SOCKETS_EACH, settings.max_connections),
         )
+        self._share = PerProcess(partial(Share, self.wire.most_sockets))
         self.is_proxied = settings.proxy is not None
         self._limits: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -55,13 +58,13 @@ class HttpTransport:
 
     def connect(self, route: Route) -> PooledConnection:
         origin = Origin(route.address, self.settings, self.tls)
-        return PooledConnection(route, self.settings, partial(self._new_link, origin))
+        return PooledConnection(route, self.settings, partial(self._new_link, origin), self._share())
 
     def connect_async(self, route: Route) -> AsyncConnection:
         origin, limit = Origin(route.address, self.settings, self.tls), None
         if most := self.settings.max_connections:
             limit = self._limits.setdefault((asyncio.get_running_loop(), route.address), asyncio.Semaphore(most))
-        return AsyncPooledConnection(route, self.settings, partial(self._new_async_link, origin), limit)
+        return AsyncPooledConnection(route, self.settings, partial(self._new_async_link, origin), self._share(), limit)
 
     def is_direct(self, route: Route) -> bool:
         return not self.is_proxied

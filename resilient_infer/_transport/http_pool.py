@@ -23,6 +23,7 @@ from .. import _forks
 from .._core.terms import Route
 from .._threads import elastic_pool
 from .base import SHORTEST_WAIT, Cancel, Headers, Reply, Sent
+from .http_share import Share
 from .http_terms import BAD_TLS, BROKEN, NOT_CONNECTED, TIMED_OUT, HttpMessage, HttpSettings, Timeouts
 from .streamed import Streamed
 
@@ -95,7 +96,7 @@ L = TypeVar("L", Link, AsyncLink)
 
 
 class _Lease(Generic[L]):
-    __slots__ = ("idle_since", "is_proven", "link", "number")
+    __slots__ = ("__weakref__", "idle_since", "is_proven", "link", "number")
 
     def __init__(self, link: L, number: int, is_proven: bool) -> None:
         self.link: L = link
@@ -106,7 +107,9 @@ class _Lease(Generic[L]):
 class _Sockets(Generic[L]):
     """Which link carries the next request. Links that are done with go to `_spent`, for a subclass to close."""
 
-    def __init__(self, route: Route, settings: HttpSettings, new_link: Callable[[], L]) -> None:
+    owner: object = None
+
+    def __init__(self, route: Route, settings: HttpSettings, new_link: Callable[[], L], share: Share) -> None:
         self._new_link: Callable[[], L] = new_link
         self._ping_path = settings.ping_path
         self._holds_state = route.socket is not None
@@ -116,6 +119,16 @@ class _Sockets(Generic[L]):
         self._spent: list[L] = []
         self._numbers = itertools.count()
         self._closed = False
+        self._share = share
+        share.join(self)
+
+    @property
+    def spare(self) -> int:
+        return 0 if self._holds_state else len(self._idle)
+
+    def give_up_one(self) -> list[L]:
+        with self._lock:
+            return [self._idle.popleft().link] if self.spare else []
 
     def _ping_for(self, message: Any) -> HttpMessage:
         return HttpMessage("GET", self._ping_path, timeouts=_timeouts_of(message))
@@ -130,7 +143,9 @@ class _Sockets(Generic[L]):
                 if lease.link.is_alive():
                     return lease
                 self._spent.append(lease.link)
-        return _Lease(self._new_link(), next(self._numbers), is_proven=not self._must_vet)
+        lease = _Lease(self._new_link(), next(self._numbers), is_proven=not self._must_vet)
+        self._spent.extend(self._share.make_room(lease, self.owner))
+        return lease
 
     def _give_back(self, lease: _Lease[L], reply: Reply | None) -> None:
         is_kept = reply is not None and reply.status == "OK"
@@ -244,6 +259,8 @@ class PooledConnection(_Sockets[Link]):
         while True:
             lease, pong, reply = self._lease(), None, None
             try:
+                if self._spent:
+                    self._close_spent()
                 if not lease.is_proven:
                     tries = tries or _Tries(timeout, started, _timeouts_of(message))
                     pong = lease.link.exchange(self._ping_for(message), headers, tries.for_ping(), hold, None)
@@ -275,9 +292,11 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
         route: Route,
         settings: HttpSettings,
         new_link: Callable[[], AsyncLink],
+        share: Share,
         limit: asyncio.Semaphore | None = None,
     ) -> None:
-        super().__init__(route, settings, new_link)
+        self.owner = asyncio.get_running_loop()
+        super().__init__(route, settings, new_link, share)
         self._limit = limit
 
     async def call(self, message: Any, headers: Headers, timeout: float | None, sent: Sent | None = None) -> Reply:
@@ -295,6 +314,9 @@ class AsyncPooledConnection(_Sockets[AsyncLink]):
         while True:
             lease, pong, reply = self._lease(), None, None
             try:
+                if self._spent and not lease.idle_since:  # it is new
+                    await self._close_spent()
+                    await asyncio.sleep(0)  # the loop frees their descriptors in its next turn
                 if not lease.is_proven:
                     tries = tries or _Tries(timeout, started, _timeouts_of(message))
                     pong = await lease.link.exchange(self._ping_for(message), headers, tries.for_ping(), None)
