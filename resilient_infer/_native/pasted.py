@@ -57,6 +57,8 @@ def _items(url: Url) -> list[str]:
 
 def _of_one(url: str, protocol: str) -> str:
     text, has_query, _ = url.partition("?")
+    if "/" not in text:  # as in most addresses, and a program may make a client for each request
+        return url
     if "@" in text or split_scheme(text)[0] in OF_A_FILE:  # a password must not be quoted
         return url
     for route, its_protocol, method in _ROUTES:
